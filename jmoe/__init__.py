@@ -1,0 +1,1 @@
+"""Quantized Mixture-of-Experts for JAX."""

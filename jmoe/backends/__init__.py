@@ -1,0 +1,1 @@
+"""The backend interface, and the choice between backends."""

@@ -1,0 +1,176 @@
+"""What a backend is asked, and what it must answer."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Protocol
+
+import jax
+import numpy as np
+
+from jmoe.activation import Activation
+from jmoe.formats.packed import PackedWeights
+from jmoe.formats.spec import Format
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    """A kind of device, attached or not.
+
+    Attributes:
+        name: Such as `cuda-sm90` or `tpu-v6e`.
+        platform: cpu, cuda, rocm, tpu, or whatever else the device calls its platform.
+        compute_capability: Of an NVIDIA GPU.
+        generation: Of a known TPU: v4, v5e, v5p, v6e or v7.
+        generic: True for a device that jmoe does not know.
+    """
+
+    name: str
+    platform: str
+    compute_capability: tuple[int, int] | None = None
+    generation: str | None = None
+    generic: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Projection:
+    """One grouped matmul: each expert is a `[k, n]` matrix in `format`."""
+
+    format: Format
+    k: int
+    n: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """The grouped matmuls that one backend is to run, and the least precision they may use."""
+
+    projections: tuple[Projection, ...]
+    dtype: np.dtype
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must declare in order to be offered this problem."""
+        needed = {f"{self.dtype.name} arithmetic"}
+        for format in (projection.format for projection in self.projections):
+            needed.add(f"{format.element} elements")
+            optional = {
+                f"{format.scale} scales": format.is_quantized,
+                "zero points": format.zero_points,
+                "expert scales": format.expert_scale,
+                "input permutations": format.permuted,
+            }
+            needed |= {feature for feature, used in optional.items() if used}
+        return frozenset(needed)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context:
+    """How one call is to run.
+
+    Attributes:
+        target: What the weights were packed for.
+        dtype: The least precision that the matmuls may use. They accumulate in float32.
+        interpret: Whether to run kernels in their interpreter, on the CPU.
+    """
+
+    target: Target
+    dtype: np.dtype
+    interpret: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Rows `bounds[g]:bounds[g + 1]` are multiplied by expert `first_expert + g`.
+
+    Both are int32 and already clamped: `bounds` never falls and stays within the rows, and every
+    expert that a group names exists.
+    """
+
+    bounds: jax.Array
+    first_expert: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experts:
+    """The routed experts of a layer: `count` of those in the arrays, from `first_expert` on.
+
+    The arrays hold more than `count` experts when they serve a stack of layers. Biases are
+    `[experts, n]`. With `weight_on_input`, a routing weight multiplies the expert's input instead
+    of its output; otherwise it multiplies the down bias too.
+    """
+
+    gate: PackedWeights | None
+    up: PackedWeights
+    down: PackedWeights
+    first_expert: jax.Array
+    gate_bias: jax.Array | None = None
+    up_bias: jax.Array | None = None
+    down_bias: jax.Array | None = None
+    count: int = dataclasses.field(metadata={"static": True})
+    activation: Activation = dataclasses.field(metadata={"static": True})
+    weight_on_input: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must list in `fused_features` for its `run_experts` to be used."""
+        biases = (self.gate_bias, self.up_bias, self.down_bias)
+        optional = {
+            f"{self.activation.function} activation": True,
+            "gate": self.gate is not None,
+            "no gate": self.gate is None,
+            "biases": any(bias is not None for bias in biases),
+            "weight on input": self.weight_on_input,
+        }
+        return frozenset(feature for feature, used in optional.items() if used)
+
+
+class Backend(Protocol):
+    """Runs grouped matmuls on some devices. Routing, checks and chunking are done above it.
+
+    Attributes:
+        name: What callers name it by.
+        platforms: Where it is a candidate; `("*",)` for everywhere.
+        priority: Higher goes first, among backends that a platform's configured order leaves out.
+        features: The `Problem.features` that it supports. Any other is refused for it.
+        layout: Names what `pack` returns, with a version, such as `hopper-v1`. A backend that
+            reads portable arrays in place says `portable-v1`.
+
+    A backend may also have these, which are used if present:
+        run_experts: `(x [T, H], expert_ids [T, k], expert_weights [T, k], experts, context)` to
+            `[T, H]` in float32 or in `x`'s type: the whole expert computation, fused. Ids are
+            int32 in `[0, experts.count]`, where `count` means none; weights are float32; T > 0.
+        fused_features: The `Experts.features` that `run_experts` supports. A layer with any other
+            is composed from `grouped_matmul`.
+        scratch_bytes: `(experts, top_k, context)` to the temporary bytes that `run_experts` needs
+            for each token, which decides where long batches are cut.
+    """
+
+    name: str
+    platforms: tuple[str, ...]
+    priority: int
+    features: frozenset[str]
+    layout: str
+
+    def objections(self, problem: Problem, target: Target) -> Iterable[str]:
+        """Every reason, beyond `platforms` and `features`, not to run `problem` on `target`."""
+
+    def pack(self, weights: PackedWeights, target: Target) -> dict[str, jax.Array]:
+        """Portable weights to this backend's arrays. Traceable; experts stay on the first axis."""
+
+    def unpack(self, weights: PackedWeights, target: Target) -> dict[str, jax.Array]:
+        """The inverse of `pack`, bit for bit."""
+
+    def grouped_matmul(
+        self,
+        x: jax.Array,
+        weights: PackedWeights,
+        groups: Groups,
+        out_dtype: np.dtype,
+        context: Context,
+    ) -> jax.Array:
+        """`[M, K]` floats to `[M, N]`, for M > 0. Rows outside every group may hold anything."""

@@ -1,0 +1,87 @@
+"""Expert weights as named arrays, and the portable layout of those arrays.
+
+The portable layout is the storage format. For logical weights `[E, K, N]`:
+
+    codes          uint32 [E, ceil(K * bits / 32), N]. Field j of word r, counted from the lowest
+                   bits, is input `r * 32 / bits + j`; fields past K are 0. A float code is its bit
+                   pattern, and an integer is offset binary: its value plus `2 ** (bits - 1)`.
+                   Unquantized formats hold the plain `[E, K, N]` array here, and nothing else.
+    scales         [E, blocks along K, blocks along N]: bfloat16, float16 or float32, or the uint8
+                   bit patterns of e4m3 and e8m0.
+    zero_points    uint8, shaped like `scales`, with the same offset as the codes.
+    expert_scales  float32 [E].
+    permutation    int32 [E, K]. Stored input i multiplies `x[permutation[e, i]]`.
+
+The last three are present only if the format has them.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jmoe.formats.spec import FLOAT_DTYPES, Format
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedWeights:
+    """A stack of `[k, n]` expert matrices, in the portable layout or in a backend's own.
+
+    In every layout, the first axis of every array counts experts.
+    """
+
+    arrays: dict[str, jax.Array]
+    format: Format = dataclasses.field(metadata={"static": True})
+    k: int = dataclasses.field(metadata={"static": True})
+    n: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The logical `[E, K, N]`."""
+        return next(iter(self.arrays.values())).shape[0], self.k, self.n
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values())
+
+
+def portable_shapes(format: Format, shape: tuple[int, int, int]) -> dict[str, jax.ShapeDtypeStruct]:
+    """The portable arrays that hold logical weights of this `[E, K, N]` shape."""
+    experts, k, n = shape
+    if not format.is_quantized:
+        return {"codes": jax.ShapeDtypeStruct(shape, FLOAT_DTYPES[format.element])}
+    blocks = (experts, *format.scale_shape(k, n))
+    shapes = {
+        "codes": jax.ShapeDtypeStruct((experts, -(-k * format.bits // 32), n), jnp.uint32),
+        "scales": jax.ShapeDtypeStruct(blocks, FLOAT_DTYPES.get(str(format.scale), jnp.uint8)),
+    }
+    if format.zero_points:
+        shapes["zero_points"] = jax.ShapeDtypeStruct(blocks, jnp.uint8)
+    if format.expert_scale:
+        shapes["expert_scales"] = jax.ShapeDtypeStruct((experts,), jnp.float32)
+    if format.permuted:
+        shapes["permutation"] = jax.ShapeDtypeStruct((experts, k), jnp.int32)
+    return shapes
+
+
+def pack_fields(fields: jax.Array, bits: int) -> jax.Array:
+    """Unsigned `[..., K, N]` fields to portable words."""
+    *lead, k, n = fields.shape
+    per_word = 32 // bits
+    fields = jnp.pad(fields, [(0, 0)] * len(lead) + [(0, -k % per_word), (0, 0)])
+    fields = fields.reshape(*lead, -(-k // per_word), per_word, n).astype(jnp.uint32)
+    words = fields[..., 0, :]
+    for j in range(1, per_word):
+        words |= fields[..., j, :] << (j * bits)
+    return words
+
+
+def unpack_fields(words: jax.Array, bits: int, k: int) -> jax.Array:
+    """Portable words to uint8 `[..., k, N]` fields."""
+    *lead, rows, n = words.shape
+    shape = (*lead, rows, 32 // bits, n)
+    shifts = jax.lax.broadcasted_iota(jnp.uint32, shape, len(lead) + 1) * bits
+    fields = (words[..., None, :] >> shifts) & (2**bits - 1)
+    return fields.astype(jnp.uint8).reshape(*lead, rows * 32 // bits, n)[..., :k, :]

@@ -1,0 +1,1 @@
+"""Pallas kernels for grouped matmuls on packed weights: arrays in, arrays out."""
