@@ -85,3 +85,16 @@ def unpack_fields(words: jax.Array, bits: int, k: int) -> jax.Array:
     shifts = jax.lax.broadcasted_iota(jnp.uint32, shape, len(lead) + 1) * bits
     fields = (words[..., None, :] >> shifts) & (2**bits - 1)
     return fields.astype(jnp.uint8).reshape(*lead, rows * 32 // bits, n)[..., :k, :]
+
+
+def to_blocks(matrix: jax.Array, format: Format) -> jax.Array:
+    """`[K, N]` to `[blocks along K, block_k, blocks along N, block_n]`, padded with zeros."""
+    k, n = matrix.shape
+    block_k, block_n = format.block_shape(k, n)
+    matrix = jnp.pad(matrix, [(0, -k % block_k), (0, -n % block_n)])
+    return matrix.reshape(-1, block_k, matrix.shape[1] // block_n, block_n)
+
+
+def from_blocks(blocks: jax.Array, k: int, n: int) -> jax.Array:
+    """The `[k, n]` matrix that `to_blocks` was given."""
+    return blocks.reshape(blocks.shape[0] * blocks.shape[1], -1)[:k, :n]

@@ -1,0 +1,158 @@
+"""Float weights to portable codes and scales."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmoe.formats.elements import MINIFLOATS, decode_scales, encode_scales
+from jmoe.formats.packed import PackedWeights, from_blocks, pack_fields, to_blocks
+from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
+from jmoe.formats.stacking import Arrays, as_array, check_stack_shape, is_traced, stack_experts
+
+METHODS = ("search", "nearest")
+_WITHIN_BLOCK = (1, 3)
+
+
+def quantize(weights: Any, format: str | Format, *, method: str = "search") -> PackedWeights:
+    """Quantizes float `[E, K, N]` weights, one expert at a time.
+
+    With `method="nearest"` each block gets the scale that just covers its values. `"search"` also
+    tries others, and keeps the one with the least squared error. Weights that are not finite, or
+    too large for the format, are refused unless they are traced.
+    """
+    format, weights = parse_format(format), as_array(weights)
+    if method not in METHODS:
+        raise ValueError(f"method is {method!r}; it should be 'search' or 'nearest'")
+    check_stack_shape("weights", weights.shape)
+    if not jnp.issubdtype(weights.dtype, jnp.floating):
+        raise ValueError(f"weights has dtype {weights.dtype}; it should be a floating-point type")
+    if is_traced(weights):
+        arrays = lax.map(lambda matrix: _quantize_matrix(matrix, format, method)[0], weights)
+    else:
+        arrays = stack_experts(
+            len(weights), lambda e: quantize_expert(weights[e], format, method, f"expert {e}")
+        )
+    return PackedWeights(arrays, format, *weights.shape[1:])
+
+
+def quantize_expert(matrix: Any, format: Format, method: str, name: str) -> Arrays:
+    """The portable arrays of one `[K, N]` matrix, which errors call `name`."""
+    arrays, finite, in_range = _quantize_matrix(matrix, format, method)
+    if not is_traced(finite):
+        if not finite:
+            raise ValueError(f"the weights of {name} hold NaN or infinity; they should be finite")
+        if not in_range:
+            raise ValueError(f"the weights of {name} are too large for {format}")
+    return arrays
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize_matrix(
+    matrix: jax.Array, format: Format, method: str
+) -> tuple[Arrays, jax.Array, jax.Array]:
+    """One expert's arrays, whether its weights were finite, and whether the format holds them."""
+    matrix = matrix.astype(jnp.float32)
+    finite = jnp.isfinite(matrix).all()
+    if not format.is_quantized:
+        dtype = FLOAT_DTYPES[format.element]
+        in_range = jnp.abs(matrix).max() <= float(jnp.finfo(dtype).max)
+        return {"codes": matrix.astype(dtype)}, finite, in_range
+    arrays = {}
+    if format.permuted:  # Inputs of like size share blocks.
+        arrays["permutation"] = jnp.argsort(-jnp.abs(matrix).max(axis=1)).astype(jnp.int32)
+        matrix = matrix[arrays["permutation"]]
+    if format.expert_scale:
+        arrays["expert_scales"] = _expert_scale(matrix, format)
+        matrix /= arrays["expert_scales"]
+
+    blocks = to_blocks(matrix, format)
+    low = blocks.min(_WITHIN_BLOCK, keepdims=True, initial=0)
+    high = blocks.max(_WITHIN_BLOCK, keepdims=True, initial=0)
+    scales, middle = _covering_scales(low, high, format), low / 2 + high / 2
+    in_range = scales.max() <= (
+        float(np.finfo(np.float16).max) if format.scale == "f16" else np.inf
+    )
+    factors = _factors(format, blocks.shape[1] * blocks.shape[3])
+    if method == "search" and len(factors) > 1:
+        scales = _search(blocks, scales, middle, factors, format)
+
+    stored = lax.optimization_barrier(encode_scales(scales, format))
+    scales = decode_scales(stored, format)
+    if format.is_integer:
+        zero = _zero_points(middle, scales, format)
+        fields = (_round_integers(blocks / scales, zero, format) + zero).astype(jnp.uint8)
+        if format.zero_points:
+            arrays["zero_points"] = zero[:, 0, :, 0].astype(jnp.uint8)
+    else:
+        fields = MINIFLOATS[format.element].encode(blocks / scales)
+    arrays["codes"] = pack_fields(from_blocks(fields, *matrix.shape), format.bits)
+    arrays["scales"] = stored[:, 0, :, 0]
+    return arrays, finite, in_range
+
+
+def _expert_scale(matrix: jax.Array, format: Format) -> jax.Array:
+    """Gives the largest weight the largest code and the largest block scale."""
+    top = MINIFLOATS[format.element].largest * MINIFLOATS[str(format.scale)].largest
+    # Some files store the reciprocal. Inverting twice may change a float32, unless it is a
+    # reciprocal itself.
+    return 1 / lax.optimization_barrier(jnp.minimum(top / jnp.abs(matrix).max(), 2.0**125))
+
+
+def _covering_scales(low: jax.Array, high: jax.Array, format: Format) -> jax.Array:
+    """The smallest scales whose codes reach from `low <= 0` to `high >= 0`."""
+    half = 2 ** (format.bits - 1)
+    if format.zero_points:
+        return high / (2 * half - 1) - low / (2 * half - 1)
+    if format.is_integer:
+        return jnp.maximum(high / (half - 1), -low / half)
+    return jnp.maximum(high, -low) / MINIFLOATS[format.element].largest
+
+
+def _zero_points(middle: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
+    """The field that stands for zero; where it is free, it centres the codes on `middle`."""
+    if not format.zero_points:
+        return jnp.full_like(scales, 2 ** (format.bits - 1))
+    top = 2**format.bits - 1
+    return jnp.clip(jnp.round(top / 2 - middle / scales), 0, top)
+
+
+def _round_integers(x: jax.Array, zero: jax.Array, format: Format) -> jax.Array:
+    return jnp.clip(jnp.round(x), -zero, 2**format.bits - 1 - zero)
+
+
+def _factors(format: Format, block_size: int) -> list[float]:
+    """The multiples of the covering scale to try, 1 first."""
+    if format.element == "e4m3":  # Its relative error is the same at every scale.
+        return [1.0]
+    if format.element == "e2m1":
+        # Larger scales move a block's peak from 6 towards 4, where codes lie closer together.
+        return (
+            [1.0, 0.5] if format.scale == "e8m0" else [2 ** (i / 8) for i in (0, -1, 1, 3, 4, 5, 6)]
+        )
+    # Clipping a few weights pays more as codes get fewer and blocks larger.
+    least = {8: (0.98, 0.9), 4: (0.8, 0.45), 2: (0.35, 0.2)}[format.bits][block_size > 128]
+    return np.geomspace(1, least, 3 if format.bits == 8 else 7).tolist()
+
+
+def _search(
+    blocks: jax.Array, covering: jax.Array, middle: jax.Array, factors: list[float], format: Format
+) -> jax.Array:
+    """For each block, the multiple of its covering scale with the least squared error."""
+    unit = decode_scales(encode_scales(covering, format), format)
+
+    def error(factor: jax.Array) -> jax.Array:
+        scales = decode_scales(encode_scales(covering * factor, format), format)
+        x = blocks * (1 / scales)
+        if format.is_integer:
+            miss = x - _round_integers(x, _zero_points(middle, scales, format), format)
+        else:
+            miss = jnp.abs(x) - MINIFLOATS[format.element].round_magnitude(jnp.abs(x))
+        # In units of the block's own scale, where squares neither overflow nor vanish.
+        return jnp.square(miss).sum(_WITHIN_BLOCK, keepdims=True) * jnp.square(scales / unit)
+
+    choices = jnp.asarray(factors, jnp.float32)
+    return covering * choices[lax.map(error, choices).argmin(axis=0)]
