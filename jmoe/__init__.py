@@ -1,1 +1,25 @@
 """Quantized Mixture-of-Experts for JAX."""
+
+from jmoe.activation import Activation
+from jmoe.backends.matmul import grouped_matmul
+from jmoe.backends.weights import QuantizedWeights, dequantize, quantize
+from jmoe.layers.config import MoEConfig, SharedExpert, select
+from jmoe.layers.moe import MoE
+from jmoe.layers.stack import stack
+from jmoe.routing import GroupLimit, Routing, SparseMixer
+
+__all__ = [
+    "Activation",
+    "GroupLimit",
+    "MoE",
+    "MoEConfig",
+    "QuantizedWeights",
+    "Routing",
+    "SharedExpert",
+    "SparseMixer",
+    "dequantize",
+    "grouped_matmul",
+    "quantize",
+    "select",
+    "stack",
+]

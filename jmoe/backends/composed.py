@@ -1,0 +1,50 @@
+"""The expert computation built from grouped matmuls, for backends that do not fuse it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmoe.backends.protocol import Backend, Context, Experts, Groups
+from jmoe.formats.packed import PackedWeights
+
+
+def run_composed(
+    backend: Backend,
+    x: jax.Array,
+    expert_ids: jax.Array,
+    expert_weights: jax.Array,
+    experts: Experts,
+    context: Context,
+) -> jax.Array:
+    """What a backend's `run_experts` computes, from the same arguments, as float32 `[T, H]`."""
+    tokens, top_k = expert_ids.shape
+    slots = jnp.arange(tokens * top_k, dtype=jnp.int32)
+    sorted_ids, order = jax.lax.sort((expert_ids.reshape(-1), slots), num_keys=1)
+    sizes = jnp.zeros(experts.count + 1, jnp.int32).at[sorted_ids + 1].add(1, mode="drop")
+    groups = Groups(jnp.cumsum(sizes, dtype=jnp.int32), experts.first_expert)
+
+    def project(rows: jax.Array, weights: PackedWeights, bias: jax.Array | None) -> jax.Array:
+        out = backend.grouped_matmul(rows, weights, groups, np.dtype(np.float32), context)
+        if bias is None:
+            return out
+        return out + bias.at[experts.first_expert + sorted_ids].get(mode="clip").astype(out.dtype)
+
+    rows = x[order // top_k]
+    if experts.weight_on_input:
+        rows = rows.astype(jnp.float32) * expert_weights.reshape(-1, 1)[order]
+    rows = rows.astype(context.dtype)
+    gate = None if experts.gate is None else project(rows, experts.gate, experts.gate_bias)
+    hidden = experts.activation(gate, project(rows, experts.up, experts.up_bias))
+    out = project(hidden.astype(context.dtype), experts.down, experts.down_bias)
+
+    places = jnp.zeros_like(order).at[order].set(slots, unique_indices=True)
+    out = out[places.reshape(tokens, top_k)]
+    if not experts.weight_on_input:
+        out *= expert_weights[..., None]
+    # Slots with no expert sort past the last group, where a backend may leave anything.
+    return jnp.where((expert_ids < experts.count)[..., None], out, 0).sum(axis=1)
+
+
+def composed_scratch_bytes(experts: Experts, top_k: int) -> int:
+    """For each token: float32 rows in and out, each gathered once, and three hidden rows."""
+    return 4 * top_k * (4 * experts.up.k + 3 * experts.up.n)

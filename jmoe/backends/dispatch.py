@@ -1,0 +1,135 @@
+"""Every call into a backend: what is the same for all of them is done here, once."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmoe import _compat
+from jmoe.backends.batching import fold_vmap, in_chunks
+from jmoe.backends.composed import composed_scratch_bytes, run_composed
+from jmoe.backends.protocol import Backend, Context, Experts, Groups
+from jmoe.backends.selection import Selection
+from jmoe.formats.packed import PackedWeights
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Runner:
+    """A backend and how to call it. Backends need not be hashable, so they compare by identity."""
+
+    backend: Backend
+    context: Context
+
+    @classmethod
+    def of(cls, selection: Selection, dtype: np.dtype) -> "Runner":
+        context = Context(target=selection.target, dtype=dtype, interpret=selection.interpret)
+        return cls(selection._implementation, context)
+
+    def __hash__(self) -> int:
+        return hash((id(self.backend), self.context))
+
+    def __eq__(self, other: object) -> bool:
+        same_backend = isinstance(other, Runner) and other.backend is self.backend
+        return same_backend and other.context == self.context  # type: ignore[attr-defined]
+
+    def fuses(self, experts: Experts) -> bool:
+        """Whether the backend's own `run_experts` supports everything that `experts` uses."""
+        declared = set(getattr(self.backend, "fused_features", ()))
+        return hasattr(self.backend, "run_experts") and experts.features <= declared
+
+    def scratch_bytes(self, experts: Experts, top_k: int) -> int:
+        """Temporary bytes that `run_experts` needs for each token."""
+        if self.fuses(experts) and hasattr(self.backend, "scratch_bytes"):
+            return max(self.backend.scratch_bytes(experts, top_k, self.context), 1)
+        return composed_scratch_bytes(experts, top_k)
+
+
+@functools.partial(jax.jit, static_argnames="out_dtype")
+def multiply_groups(
+    runner: Runner, x: jax.Array, weights: PackedWeights, groups: Groups, out_dtype: np.dtype
+) -> jax.Array:
+    """`[M, K]` to `[M, N]`, with zeros in the rows that no group covers."""
+    if x.shape[0] == 0:
+        return jnp.zeros((0, weights.n), out_dtype)
+
+    def compute(x: jax.Array, shared: tuple[PackedWeights, Groups]) -> jax.Array:
+        weights, groups = shared
+
+        def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:
+            rows = take(x)
+            bounds = jnp.clip(groups.bounds - start, 0, len(rows))
+            out = runner.backend.grouped_matmul(
+                rows, weights, Groups(bounds, groups.first_expert), out_dtype, runner.context
+            )
+            row = jnp.arange(len(rows), dtype=jnp.int32)[:, None]
+            return jnp.where((row >= bounds[0]) & (row < bounds[-1]), out, 0).astype(out_dtype)
+
+        return in_chunks(chunk, len(x), 4 * (weights.k + 2 * weights.n))
+
+    def widen(shared: tuple[PackedWeights, Groups], copies: int) -> tuple[PackedWeights, Groups]:
+        weights, groups = shared
+        return weights, Groups(groups.bounds * copies, groups.first_expert)
+
+    return fold_vmap(_enter(runner, compute), widen)(x, (weights, groups))
+
+
+@jax.jit
+def run_experts(
+    runner: Runner,
+    x: jax.Array,
+    expert_ids: jax.Array,
+    expert_weights: jax.Array,
+    experts: Experts,
+) -> jax.Array:
+    """`[T, H]`, `[T, k]` and `[T, k]` to `[T, H]`, in float32 or in `x`'s type.
+
+    Ids and weights are as `clean_routes` returns them.
+    """
+    if expert_ids.size == 0:
+        return jnp.zeros_like(x)
+    composed = functools.partial(run_composed, runner.backend)
+    run = runner.backend.run_experts if runner.fuses(experts) else composed  # type: ignore[attr-defined]
+
+    def compute(tokens: tuple[jax.Array, ...], experts: Experts) -> jax.Array:
+        return in_chunks(
+            lambda take, _: run(*map(take, tokens), experts, runner.context),
+            len(tokens[0]),
+            runner.scratch_bytes(experts, expert_ids.shape[1]),
+        )
+
+    return fold_vmap(_enter(runner, compute))((x, expert_ids, expert_weights), experts)
+
+
+def clean_routes(
+    expert_ids: jax.Array, expert_weights: jax.Array, count: int
+) -> tuple[jax.Array, jax.Array]:
+    """int32 ids and float32 weights. An id outside `[0, count)` becomes `count`, of weight 0."""
+    if expert_ids.dtype.itemsize < 4:
+        expert_ids = expert_ids.astype(jnp.int32)  # `count` may not fit the narrow type.
+    valid = (expert_ids >= 0) & (expert_ids < count)
+    return (
+        jnp.where(valid, expert_ids, count).astype(jnp.int32),
+        jnp.where(valid, expert_weights.astype(jnp.float32), 0),
+    )
+
+
+def _enter(runner: Runner, compute: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """`compute`, refused on a platform that its kernels were not made for."""
+    backend, target = runner.backend, runner.context.target
+
+    def guarded(rows: Any, shared: Any) -> jax.Array:
+        if "*" not in backend.platforms and not runner.context.interpret:
+            message = (
+                f"these weights are prepared for {backend.name} on {target}, and cannot run on "
+                "{platform}. Call prepare() to repack them for the attached device, or "
+                f"prepare(target='{target}', interpret=True) to interpret the kernels"
+            )
+            rows = jax.tree.map(lambda a: _compat.only_on(a, target.platform, message), rows)
+        return compute(rows, shared)
+
+    return guarded

@@ -1,0 +1,190 @@
+"""Chooses a backend for a problem and a target, and keeps the reasons against the others."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from jmoe._config import load_config
+from jmoe.backends import registry
+from jmoe.backends.protocol import Backend, Problem, Target
+
+PORTABLE_LAYOUT = "portable-v1"
+
+BackendChoice = str | Backend | Sequence[str | Backend] | None
+Named = tuple[str | Backend, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which backend runs some weights, and why no other does. It prints as a table.
+
+    Selections compare by `backend`, `target` and `interpret` alone.
+
+    Attributes:
+        backend: The name of the chosen backend.
+        target: The kind of device that it was chosen for.
+        interpret: Whether its kernels run in their interpreter, on the CPU.
+        rejected: Each backend that was passed over, with all its reasons.
+        check: What came of comparing it with `xla` on the device: passed, unchecked, or not needed.
+        notes: Anything else that a user should know, such as that the target is generic.
+    """
+
+    backend: str
+    target: Target
+    interpret: bool = False
+    rejected: Mapping[str, tuple[str, ...]] = dataclasses.field(compare=False)
+    check: str = dataclasses.field(compare=False)
+    notes: tuple[str, ...] = dataclasses.field(compare=False)
+    _implementation: Backend = dataclasses.field(compare=False, repr=False)
+    _named: Named | None = dataclasses.field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        status = "selected, interpreted" if self.interpret else "selected"
+        if self.backend != registry.FALLBACK:
+            status += ", checked against xla" if self.check == "passed" else ", unchecked"
+        rows = {"target": (str(self.target),), self.backend: (status,), **self.rejected}
+        return _table({**rows, "note": self.notes})
+
+
+def choose(
+    problem: Problem,
+    target: Target,
+    backend: BackendChoice = None,
+    *,
+    interpret: bool = False,
+    veto: Callable[[Backend], Iterable[str]] = lambda backend: (),
+) -> Selection:
+    """The first candidate with no reason against it.
+
+    `veto` gives further reasons against a backend that would otherwise be chosen.
+    """
+    named = parse_choice(backend)
+    requested = requested_backends(named)
+    rejected: dict[str, tuple[str, ...]] = {}
+    for candidate in requested or _candidates(target):
+        name = name_of(candidate)
+        implementation, reasons = _consider(candidate, problem, target)
+        if implementation is None or reasons or (reasons := tuple(veto(implementation))):
+            rejected[name] = reasons
+            continue
+        generic = f"{target} is not a device that jmoe knows, so it is treated as a generic one"
+        return Selection(
+            backend=name,
+            target=target,
+            interpret=interpret,
+            rejected=rejected,
+            check="not needed" if name == registry.FALLBACK else "unchecked",
+            notes=(generic,) if target.generic else (),
+            _implementation=implementation,
+            _named=named,
+        )
+    source = "backend" if named else "JMOE_BACKEND"
+    who = f"{source} is {','.join(rejected)!r}, which cannot" if requested else "no backend can"
+    raise ValueError(f"{who} run {describe(problem)} on {target}:\n{_table(rejected)}")
+
+
+def choose_in_place(problem: Problem, target: Target, backend: BackendChoice = None) -> Selection:
+    """The first backend that reads portable weights as they are."""
+
+    def needs_repacking(candidate: Backend) -> Iterable[str]:
+        if candidate.layout != PORTABLE_LAYOUT:
+            yield "reads only weights that `prepare` has repacked for it"
+
+    return choose(problem, target, backend, veto=needs_repacking)
+
+
+def reasons_against(backend: Backend, problem: Problem, target: Target) -> tuple[str, ...]:
+    """Every reason why `backend` cannot run `problem` on `target`."""
+    reasons = [f"does not support {f}" for f in sorted(problem.features - set(backend.features))]
+    if not {"*", target.platform} & set(backend.platforms):
+        return (_wrong_platform(backend.platforms, target), *reasons)
+    return (*reasons, *backend.objections(problem, target))
+
+
+def parse_choice(backend: BackendChoice) -> Named | None:
+    """A name, a comma-separated list, a backend or a sequence of them, as a tuple."""
+    if backend is None:
+        return None
+    if isinstance(backend, str):
+        named: Named = tuple(name.strip() for name in backend.split(",") if name.strip())
+    else:
+        named = tuple(backend) if isinstance(backend, Sequence) else (backend,)
+    if not named:
+        raise ValueError(f"backend is {backend!r}; it should name at least one backend, or be None")
+    _check_known("backend", named)
+    return named
+
+
+def requested_backends(backend: BackendChoice) -> Named | None:
+    """The backends that the argument names, else those that `JMOE_BACKEND` names."""
+    if backend is not None:
+        return parse_choice(backend)
+    names = tuple(os.environ.get("JMOE_BACKEND", "").replace(",", " ").split())
+    _check_known("JMOE_BACKEND", names)
+    return names or None
+
+
+def name_of(backend: str | Backend) -> str:
+    return backend if isinstance(backend, str) else backend.name
+
+
+def describe(problem: Problem) -> str:
+    shapes = dict.fromkeys(f"{p.format} [{p.k}, {p.n}]" for p in problem.projections)
+    return f"{' and '.join(shapes)} in {problem.dtype.name}"
+
+
+def _check_known(source: str, named: Named) -> None:
+    for backend in named:
+        if not isinstance(backend, str):
+            registry.check_members(backend)
+        elif backend not in registry.backend_names():
+            known = ", ".join(registry.backend_names())
+            raise ValueError(f"{source} names {backend!r}; the backends are {known}")
+
+
+def _candidates(target: Target) -> list[str]:
+    """All backends. Those of other platforms come first, so that their reason is always given."""
+    *kernels, last = load_config("backends")["order"].get(target.platform, [registry.FALLBACK])
+    unlisted = [name for name in registry.backend_names() if name not in (*kernels, last)]
+    elsewhere = [name for name in unlisted if name in registry.BUILT_IN]
+    plugins = sorted(set(unlisted) - set(elsewhere), key=lambda name: (-_priority(name), name))
+    return [*elsewhere, *kernels, *plugins, last]
+
+
+def _priority(name: str) -> float:
+    try:
+        return registry.get_backend(name).priority
+    except registry.BackendUnavailable:
+        return float("inf")  # First, so that its failure is among the reasons.
+
+
+def _consider(
+    candidate: str | Backend, problem: Problem, target: Target
+) -> tuple[Backend | None, tuple[str, ...]]:
+    """The backend, if it had to be loaded and could be, and the reasons against it."""
+    if not isinstance(candidate, str):
+        return candidate, reasons_against(candidate, problem, target)
+    if candidate in registry.BUILT_IN and candidate != registry.FALLBACK:
+        # The configured order says where it runs, which saves importing another platform's kernels.
+        orders = load_config("backends")["order"]
+        platforms = [platform for platform, order in orders.items() if candidate in order]
+        if target.platform not in platforms:
+            return None, (_wrong_platform(platforms, target),)
+    try:
+        backend = registry.get_backend(candidate)
+    except registry.BackendUnavailable as error:
+        return None, (str(error),)
+    return backend, reasons_against(backend, problem, target)
+
+
+def _wrong_platform(platforms: Iterable[str], target: Target) -> str:
+    return f"runs on {' and '.join(platforms)}, and the target is {target}"
+
+
+def _table(rows: Mapping[str, Sequence[str]]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(
+        f"{'' if index else heading:<{width}}  {line}"
+        for heading, lines in rows.items()
+        for index, line in enumerate(lines)
+    )

@@ -1,0 +1,108 @@
+"""The named arrays that make up a layer: which a config needs, checking them, and drawing them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jmoe import _checks
+from jmoe.backends.weights import QuantizedWeights, as_weights
+from jmoe.formats.packed import PackedWeights
+from jmoe.layers.config import MoEConfig, SharedExpert, projection_shapes
+from jmoe.layers.experts import BIASES, PROJECTIONS
+
+
+def array_axes(config: MoEConfig) -> dict[str, dict[str, int]]:
+    """Each array of such a layer, by its keyword in `from_weights`, with its named axes."""
+    experts, hidden = {"num_experts": config.num_experts}, {"hidden_size": config.hidden_size}
+    axes = {"router": hidden | experts}
+    axes |= {name: experts for name in ("router_bias", "selection_bias") if getattr(config, name)}
+
+    def matrices(width: int) -> dict[str, dict[str, int]]:
+        inner = {"intermediate_size": width}
+        names = projection_shapes(config, width)
+        return {name: inner | hidden if name == "down" else hidden | inner for name in names}
+
+    for name, matrix in matrices(config.intermediate_size).items():
+        axes[name] = experts | matrix
+        if config.expert_bias:
+            axes[f"{name}_bias"] = experts | dict([matrix.copy().popitem()])
+    if shared := config.shared_expert:
+        for name, matrix in matrices(shared.intermediate_size).items():
+            axes[f"shared_{name}"] = {"experts": 1} | matrix
+        if shared.output_gate:
+            axes["shared_output_gate"] = hidden
+    return axes
+
+
+def random_arrays(config: MoEConfig, rngs: nnx.Rngs) -> dict[str, jax.Array]:
+    """Float32 matrices of variance 1 / inputs, and zero biases."""
+
+    def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
+        if name.endswith("bias"):
+            return jnp.zeros(shape, jnp.float32)
+        return _normal(rngs.params(), shape)
+
+    return {name: draw(name, tuple(axes.values())) for name, axes in array_axes(config).items()}
+
+
+def _normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    def matrix(key: jax.Array) -> jax.Array:
+        return jax.random.normal(key, shape[-2:], jnp.float32) * shape[-2:][0] ** -0.5
+
+    # Drawing a whole stack at once would take several times its size.
+    return jax.lax.map(matrix, jax.random.split(key, shape[0])) if len(shape) == 3 else matrix(key)
+
+
+_normal = jax.jit(_normal, static_argnames="shape")
+
+
+def checked_arrays(config: MoEConfig, given: Mapping[str, Any]) -> tuple[MoEConfig, dict[str, Any]]:
+    """The config with the features that `given` brings, and those arrays, checked against it.
+
+    Projections come back as `QuantizedWeights`, float ones too.
+    """
+    _checks.check_type("config", config, MoEConfig)
+    arrays = {name: _convert(name, value) for name, value in given.items() if value is not None}
+    shared = config.shared_expert
+    if shared is None and "shared_up" in arrays:
+        shared = SharedExpert(intermediate_size=arrays["shared_up"].shape[2])
+    if shared and "shared_output_gate" in arrays:
+        shared = dataclasses.replace(shared, output_gate=True)
+    has_bias = any(name in arrays for name in BIASES)
+    config = dataclasses.replace(
+        config,
+        gated=config.gated and "gate" in arrays,
+        router_bias=config.router_bias or "router_bias" in arrays,
+        selection_bias=config.selection_bias or "selection_bias" in arrays,
+        expert_bias=config.expert_bias or has_bias,
+        shared_expert=shared,
+    )
+
+    wanted = array_axes(config)
+    for name in arrays.keys() - wanted.keys():
+        lacking = "shared_up" if name.startswith("shared") and not shared else "gate projection"
+        raise ValueError(f"{name} is given, but this layer has no {lacking}; it should be None")
+    for name, axes in wanted.items():
+        if name in arrays:
+            _checks.check_shape(name, arrays[name].shape, **axes)
+        elif name in BIASES and has_bias:
+            arrays[name] = jnp.zeros(tuple(axes.values()), jnp.float32)
+        else:
+            raise ValueError(f"{name} is None; this layer needs it, of shape {list(axes.values())}")
+    return config, arrays
+
+
+def _convert(name: str, value: Any) -> jax.Array | QuantizedWeights:
+    if isinstance(value, nnx.Variable):
+        value = value.get_value()
+    if name.removeprefix("shared_") not in PROJECTIONS:
+        array = _checks.at_most_float32(_checks.float_array(name, value))
+        return array.astype(jnp.float32) if name == "selection_bias" else array
+    if name.startswith("shared_") and not isinstance(value, QuantizedWeights | PackedWeights):
+        value = _checks.float_array(name, value)
+        value = value[None] if value.ndim == 2 else value
+    return as_weights(name, value)

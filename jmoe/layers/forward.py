@@ -1,0 +1,117 @@
+"""The layer's computation, as jitted functions of plain pytrees."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jmoe import _checks
+from jmoe.backends.batching import in_chunks
+from jmoe.backends.dispatch import Runner, clean_routes, run_experts
+from jmoe.backends.protocol import Experts
+from jmoe.formats.packed import PackedWeights
+from jmoe.layers.config import MoEConfig
+from jmoe.routing import route, router_logits
+
+Routes = tuple[jax.Array, jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A layer's arrays; or a stack's, with a first axis of layers on those in `routing`."""
+
+    config: MoEConfig = dataclasses.field(metadata={"static": True})
+    routing: dict[str, jax.Array]
+    routed: tuple[Runner, Experts]
+    shared: tuple[Runner, Experts] | None
+
+    def at(self, index: jax.Array) -> "Layer":
+        """One layer of a stack. The experts stay where they are, and only their offset moves."""
+        layers = len(self.routing["router"])
+        index = jnp.clip(index, 0, min(layers - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
+
+        def move(runner: Runner, experts: Experts) -> tuple[Runner, Experts]:
+            return runner, dataclasses.replace(experts, first_expert=index * experts.count)
+
+        return Layer(
+            config=self.config,
+            routing={name: array[index] for name, array in self.routing.items()},
+            routed=move(*self.routed),
+            shared=move(*self.shared) if self.shared else None,
+        )
+
+
+@jax.jit
+def forward(
+    layer: Layer, x: jax.Array, routes: Routes | None = None, index: jax.Array | None = None
+) -> jax.Array:
+    """`[..., H]` to `[..., H]`, by the caller's `routes` if given, through layer `index` if any."""
+    if index is not None:
+        layer = layer.at(index)
+    config = layer.config
+    tokens = x.reshape(-1, config.hidden_size)
+
+    def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:
+        rows = _checks.at_most_float32(take(tokens))
+        if routes is None:
+            ids, weights = choose_experts(config, layer.routing, rows)
+        else:
+            ids, weights = map(take, routes)
+        if routes is not None or config.routing.function:
+            ids, weights = clean_routes(ids, weights, config.num_experts)
+        runner, experts = layer.routed
+        y = run_experts(runner, rows, ids, weights, experts)
+        if layer.shared:
+            y = y.astype(jnp.float32) + _shared_expert(layer, rows).astype(jnp.float32)
+        return y.astype(x.dtype)
+
+    top_k = config.top_k if routes is None else routes[0].shape[1]
+    return in_chunks(chunk, len(tokens), _scratch_bytes(layer, top_k)).reshape(x.shape)
+
+
+def choose_experts(config: MoEConfig, routing: dict[str, jax.Array], x: jax.Array) -> Routes:
+    """`[T, H]` to `[T, k]` ids and weights."""
+    logits = router_logits(x, routing["router"])
+    if "router_bias" in routing:
+        logits += routing["router_bias"].astype(jnp.float32)[None]
+    return route(logits, config.routing, config.top_k, routing.get("selection_bias"))
+
+
+def _scratch_bytes(layer: Layer, top_k: int) -> int:
+    """For each token: the experts' own scratch, a chunk's rows in and out, and routing."""
+    total = 8 * layer.config.hidden_size + 16 * layer.config.num_experts
+    for (runner, experts), k in (
+        (layer.routed, top_k),
+        *([(layer.shared, 1)] if layer.shared else []),
+    ):
+        total += runner.scratch_bytes(experts, k)
+    return total
+
+
+def _shared_expert(layer: Layer, x: jax.Array) -> jax.Array:
+    assert layer.shared
+    runner, experts = layer.shared
+    share = jnp.ones((len(x), 1), jnp.float32)
+    if "shared_output_gate" in layer.routing:
+        share = jax.nn.sigmoid(router_logits(x, layer.routing["shared_output_gate"][:, None]))
+    projections = [w for w in (experts.gate, experts.up, experts.down) if w is not None]
+    is_float = not any(w.format.is_quantized for w in projections)
+    if is_float and layer.routed[0].context.target.platform != "cpu":
+        # An accelerator's dense matmul beats any grouped one; XLA's on CPU would widen the weights.
+        return share * _dense(x, experts, layer.config)
+    return run_experts(runner, x, jnp.zeros((len(x), 1), jnp.int32), share, experts)
+
+
+def _dense(x: jax.Array, experts: Experts, config: MoEConfig) -> jax.Array:
+    precision = jax.lax.Precision.HIGHEST if config.dtype == jnp.float32 else None
+
+    def project(rows: jax.Array, weights: PackedWeights) -> jax.Array:
+        matrix = weights.arrays["codes"][experts.first_expert]
+        dtype = matrix.dtype if matrix.dtype == config.dtype else jnp.float32
+        rows, matrix = rows.astype(dtype), matrix.astype(dtype)
+        return jnp.dot(rows, matrix, precision=precision, preferred_element_type=jnp.float32)
+
+    gate = None if experts.gate is None else project(x, experts.gate)
+    return project(experts.activation(gate, project(x, experts.up)), experts.down)

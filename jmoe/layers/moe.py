@@ -1,0 +1,308 @@
+"""The Mixture-of-Experts layer."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jmoe import _checks
+from jmoe.backends.protocol import Target
+from jmoe.backends.selection import BackendChoice, Selection, parse_choice
+from jmoe.backends.targets import attached_target, resolve_target
+from jmoe.backends.weights import QuantizedWeights, dequantize, quantize
+from jmoe.formats.spec import Format
+from jmoe.layers.arrays import checked_arrays, random_arrays
+from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
+from jmoe.layers.experts import BIASES, PROJECTIONS, ExpertSet, thaw
+from jmoe.layers.forward import Layer, choose_experts, forward
+
+Weights = QuantizedWeights | ArrayLike
+
+_ROUTING = ("router", "router_bias", "selection_bias", "shared_output_gate")
+_choose_experts = jax.jit(choose_experts, static_argnames="config")
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """Remarks for the selection. They all compare equal, so that they never keep layers apart."""
+
+    lines: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What a layer or a stack is made from."""
+
+    routing: Mapping[str, jax.Array]
+    experts: ExpertSet
+    shared: ExpertSet | None
+    notes: Notes
+
+
+class LayerState(nnx.Module):
+    """The variables that a layer and a stack of layers both have."""
+
+    def __init__(self, config: MoEConfig, parts: Parts):
+        self.config = config
+        for name in _ROUTING:
+            # The selection bias gets no gradient: training moves it by a rule of its own.
+            kind = nnx.Variable if name == "selection_bias" else nnx.Param
+            setattr(self, name, kind(parts.routing[name]) if name in parts.routing else None)
+        self.experts = parts.experts
+        self.shared = parts.shared
+        self.notes = parts.notes
+
+    @property
+    def selection(self) -> Selection:
+        """The backend that runs the routed experts, and why no other does."""
+        selection = self.experts.selection(self.config)
+        notes = (*selection.notes, *self.notes.lines)
+        shared = self.shared.fixed_selection if self.shared else None
+        if shared and shared.backend != selection.backend:
+            reasons = "; ".join(shared.rejected.get(selection.backend, ()))
+            notes += (f"the shared expert runs on {shared.backend}{reasons and ': '}{reasons}",)
+        return dataclasses.replace(selection, notes=notes)
+
+    def _routing(self) -> dict[str, jax.Array]:
+        variables = {name: getattr(self, name) for name in _ROUTING}
+        return {name: v.get_value() for name, v in variables.items() if v is not None}
+
+    def _bind(self) -> Layer:
+        return Layer(
+            config=self.config,
+            routing=self._routing(),
+            routed=self.experts.bind(self.config),
+            shared=self.shared.bind(self.config) if self.shared else None,
+        )
+
+    def _input(self, x: ArrayLike) -> jax.Array:
+        x = _checks.float_array("x", x)
+        if x.shape[-1:] != (self.config.hidden_size,):
+            raise ValueError(
+                f"x has shape {list(x.shape)}; it should be "
+                f"[..., hidden_size={self.config.hidden_size}]"
+            )
+        return x
+
+
+class MoE(LayerState):
+    """A router and its experts: `[..., H]` to `[..., H]`.
+
+    `MoE(config, rngs=...)` draws float32, trainable weights; `from_weights` takes yours.
+    """
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        *,
+        rngs: nnx.Rngs | None = None,
+        mesh: None = None,
+        _parts: Parts | None = None,
+    ):
+        _checks.refuse_mesh(mesh)
+        if _parts is None:
+            _checks.check_type("config", config, MoEConfig)
+            _checks.check_type("rngs", rngs, nnx.Rngs)
+            assert rngs is not None
+            _parts = _split(checked_arrays(config, random_arrays(config, rngs))[1], Notes())
+        super().__init__(config, _parts)
+
+    @classmethod
+    def from_weights(
+        cls,
+        config: MoEConfig,
+        *,
+        router: ArrayLike,
+        gate: Weights | None,
+        up: Weights,
+        down: Weights,
+        router_bias: ArrayLike | None = None,
+        selection_bias: ArrayLike | None = None,
+        gate_bias: ArrayLike | None = None,
+        up_bias: ArrayLike | None = None,
+        down_bias: ArrayLike | None = None,
+        shared_gate: Weights | None = None,
+        shared_up: Weights | None = None,
+        shared_down: Weights | None = None,
+        shared_output_gate: ArrayLike | None = None,
+        backend: BackendChoice = None,
+        mesh: None = None,
+        notes: Sequence[str] = (),
+    ) -> "MoE":
+        """A layer of these weights, as they are. Quantized experts come prepared for this device.
+
+        The layer's `config` gains the biases and the shared expert that are given here.
+
+        Args:
+            config: The sizes, routing and activation.
+            router: `[H, E]`.
+            gate: `[E, H, I]`, float or quantized; None for experts with no gate.
+            up: `[E, H, I]`.
+            down: `[E, I, H]`.
+            router_bias: `[E]`, added to the logits.
+            selection_bias: `[E]`, added to the scores for choosing only. It is kept in float32.
+            gate_bias: `[E, I]`. If only some expert biases are given, the others are zero.
+            up_bias: `[E, I]`.
+            down_bias: `[E, H]`, inside the routing weight.
+            shared_gate: `[H, S]` or `[1, H, S]`, for a shared expert of width S.
+            shared_up: `[H, S]` or `[1, H, S]`.
+            shared_down: `[S, H]` or `[1, S, H]`.
+            shared_output_gate: `[H]`.
+            backend: A name, or an ordered list of names, one of which must run.
+            mesh: Must be None.
+            notes: Remarks on where the weights came from, which `selection` repeats.
+        """
+        _checks.refuse_mesh(mesh)
+        given = {
+            "router": router, "router_bias": router_bias, "selection_bias": selection_bias,
+            "gate": gate, "up": up, "down": down,
+            "gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias,
+            "shared_gate": shared_gate, "shared_up": shared_up, "shared_down": shared_down,
+            "shared_output_gate": shared_output_gate,
+        }  # fmt: skip
+        config, arrays = checked_arrays(config, given)
+        parts = _split(arrays, Notes((notes,) if isinstance(notes, str) else tuple(notes)))
+        backend = parse_choice(backend)
+
+        def ready(experts: ExpertSet) -> ExpertSet:
+            if not experts.is_float:
+                return experts.prepare(config, attached_target(), backend, interpret=False)
+            return experts.pin(config, backend) if backend and not experts.shared else experts
+
+        return cls(config, _parts=parts)._with(ready)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        """`[..., H]` to `[..., H]`, in `x`'s dtype."""
+        return forward(self._bind(), self._input(x))
+
+    def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """The `[T, k]` expert ids and float32 weights of `[T, H]` tokens."""
+        x = _checks.at_most_float32(self._tokens(x))
+        return _choose_experts(self.config, self._routing(), x)
+
+    def run_experts(
+        self, x: ArrayLike, expert_ids: ArrayLike, expert_weights: ArrayLike
+    ) -> jax.Array:
+        """The layer with the caller's routing: `[T, H]`, `[T, k]` and `[T, k]` to `[T, H]`.
+
+        An id outside `[0, E)`, such as -1, means none. The weights are used as they are, with no
+        routed scale. A shared expert is added, so `run_experts(x, *route(x))` is `layer(x)`.
+        """
+        x = self._tokens(x)
+        ids = _checks.integer_array("expert_ids", expert_ids)
+        weights = _checks.float_array("expert_weights", expert_weights)
+        _checks.check_shape("expert_ids", ids.shape, tokens=len(x), k=None)
+        _checks.check_shape("expert_weights", weights.shape, tokens=len(x), k=ids.shape[1])
+        return forward(self._bind(), x, (ids, weights))
+
+    def quantize(
+        self, format: LayerFormat, *, method: str = "search", backend: BackendChoice = None
+    ) -> "MoE":
+        """A new layer with its experts, a shared one too, in `format`.
+
+        It is prepared as this layer is, or for the attached device if this one is not.
+
+        Args:
+            format: One format, or a mapping with the keys gate, up and down.
+            method: As in `jmoe.quantize`.
+            backend: By default the one last named, if any.
+        """
+        formats = projection_formats(self.config, format)
+        before = self.experts.fixed_selection
+        target = before.target if before else attached_target()
+        backend = self._backend(backend)
+
+        def convert(experts: ExpertSet) -> ExpertSet:
+            projections = {
+                name: _convert(name, weights, formats[name], method)
+                for name, weights in experts.projections().items()
+            }
+            if experts.shared:
+                projections = thaw(projections)  # type: ignore[assignment]
+            experts = ExpertSet(experts.arrays() | projections, shared=experts.shared)
+            if experts.is_float:
+                return experts
+            return experts.prepare(self.config, target, backend, bool(before and before.interpret))
+
+        return self._with(convert)
+
+    def prepare(
+        self,
+        *,
+        target: str | Target | None = None,
+        backend: BackendChoice = None,
+        interpret: bool = False,
+    ) -> "MoE":
+        """A new layer, repacked for the best backend. Float routed experts are frozen by this.
+
+        Args:
+            target: The kind of device; by default the attached one.
+            backend: A name or an ordered list; by default the one last named, if any.
+            interpret: Whether to run kernels in their interpreter, on the CPU.
+        """
+        resolved, backend = resolve_target(target), self._backend(backend)
+
+        def repack(experts: ExpertSet) -> ExpertSet:
+            if experts.shared and experts.is_float:
+                return experts.portable()
+            return experts.prepare(self.config, resolved, backend, interpret)
+
+        return self._with(repack)
+
+    def portable(self) -> "MoE":
+        """A new layer in the portable layout, bit for bit: the one to save. It runs on `xla`."""
+        return self._with(ExpertSet.portable)
+
+    def weights(self) -> dict[str, Any]:
+        """The keywords that `from_weights` would make this layer from, in the portable layout."""
+        shared = self.shared.portable().arrays() if self.shared else {}
+        routed = {"gate": None} | self.experts.portable().arrays()
+        return self._routing() | routed | {f"shared_{name}": w for name, w in shared.items()}
+
+    def _backend(self, backend: BackendChoice) -> BackendChoice:
+        before = self.experts.fixed_selection
+        return before._named if backend is None and before else parse_choice(backend)
+
+    def _tokens(self, x: ArrayLike) -> jax.Array:
+        x = _checks.float_array("x", x)
+        _checks.check_shape("x", x.shape, tokens=None, hidden_size=self.config.hidden_size)
+        return x
+
+    def _with(self, change: Any) -> "MoE":
+        """A new layer, with `change` applied to the routed experts and to the shared one."""
+        experts, shared = change(self.experts), change(self.shared) if self.shared else None
+        parts = Parts(routing=self._routing(), experts=experts, shared=shared, notes=self.notes)
+        return type(self)(self.config, _parts=parts)
+
+
+def _split(arrays: Mapping[str, Any], notes: Notes) -> Parts:
+    """Sorts the result of `checked_arrays` into parts, with nothing prepared."""
+    routed = thaw({name: arrays[name] for name in PROJECTIONS if name in arrays})
+    shared = thaw({p: arrays[name] for p in PROJECTIONS if (name := f"shared_{p}") in arrays})
+    return Parts(
+        routing={name: arrays[name] for name in _ROUTING if name in arrays},
+        experts=ExpertSet(routed | {name: arrays.get(name) for name in BIASES}, shared=False),
+        shared=ExpertSet(shared, shared=True) if shared else None,
+        notes=notes,
+    )
+
+
+def _convert(name: str, weights: QuantizedWeights, format: Format, method: str) -> QuantizedWeights:
+    """`weights` in `format`. Quantized ones are expanded an expert at a time."""
+    weights = weights.portable()
+    try:
+        if not weights.packed.format.is_quantized:
+            return quantize(weights.packed.arrays["codes"], str(format), method=method)
+        if weights.packed.format == format:
+            return weights
+        experts = (
+            jax.tree.map(lambda a, e=e: a[e, None], weights) for e in range(weights.shape[0])
+        )
+        pieces = [quantize(dequantize(expert), str(format), method=method) for expert in experts]
+    except ValueError as error:
+        raise ValueError(f"cannot quantize {name}: {error}") from error
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)

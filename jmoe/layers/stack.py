@@ -1,0 +1,80 @@
+"""Many layers as one module, for models that scan over their depth."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jmoe import _checks
+from jmoe.layers.experts import ExpertSet
+from jmoe.layers.forward import forward
+from jmoe.layers.moe import LayerState, MoE, Notes, Parts
+
+
+class MoEStack(LayerState):
+    """Layers whose experts lie end to end, so that a call reads one layer's in place."""
+
+    @property
+    def num_layers(self) -> int:
+        return len(self._routing()["router"])
+
+    def __call__(self, x: ArrayLike, layer_index: ArrayLike) -> jax.Array:
+        """`[..., H]` through one layer. A traced `layer_index` is clamped to the stack."""
+        index = _checks.integer_array("layer_index", layer_index)
+        _checks.check_shape("layer_index", index.shape)
+        if not isinstance(layer_index, jax.Array) and not 0 <= layer_index < self.num_layers:  # type: ignore[operator]
+            raise IndexError(
+                f"layer_index is {layer_index}; it should be from 0 to {self.num_layers - 1}"
+            )
+        return forward(self._bind(), self._input(x), index=index)
+
+
+def stack(layers: Iterable[MoE]) -> MoEStack:
+    """One module for layers of the same config, formats and selection: `stack(x, layer_index)`.
+
+    `lax.scan` over stacked weights copies each layer's weights on every step; this does not.
+    """
+    layers = list(layers)
+    if not layers:
+        raise ValueError("layers is empty; it should hold at least one jmoe.MoE")
+    for index, layer in enumerate(layers):
+        if not isinstance(layer, MoE):
+            raise TypeError(f"layers[{index}] is a {type(layer).__name__}; it should be a jmoe.MoE")
+        ours, theirs = _traits(layer), _traits(layers[0])
+        for trait in ours:
+            if ours[trait] != theirs.get(trait):
+                raise ValueError(
+                    f"the {trait} of layers[{index}] is {ours[trait]}; to be stacked, it should "
+                    f"be that of layers[0], {theirs.get(trait)}"
+                )
+
+    def join(sets: list[Any]) -> ExpertSet:
+        arrays = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(s.arrays() for s in sets))
+        return ExpertSet(arrays, shared=sets[0].shared, pinned=sets[0].pinned)
+
+    parts = Parts(
+        routing=jax.tree.map(lambda *parts: jnp.stack(parts), *(one._routing() for one in layers)),
+        experts=join([layer.experts for layer in layers]),
+        shared=join([layer.shared for layer in layers]) if layers[0].shared else None,
+        notes=Notes(tuple(dict.fromkeys(line for one in layers for line in one.notes.lines))),
+    )
+    return MoEStack(layers[0].config, parts)
+
+
+def _traits(layer: MoE) -> dict[str, Any]:
+    """Everything that stacked layers must have in common."""
+    traits = {f.name: getattr(layer.config, f.name) for f in dataclasses.fields(layer.config)}
+    for prefix, experts in (("", layer.experts), ("shared ", layer.shared)):
+        if experts is None:
+            continue
+        traits |= {f"{prefix}{name} format": w.format for name, w in experts.projections().items()}
+        selection = experts.fixed_selection
+        state = "trainable" if experts.is_float else "frozen"
+        if selection:
+            state += f" on {selection.backend} for {selection.target}"
+            state += ", interpreted" * selection.interpret
+        traits[f"{prefix}preparation"] = state
+    return traits
