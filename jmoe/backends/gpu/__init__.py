@@ -1,0 +1,1 @@
+"""The backends for NVIDIA GPUs. They share one layout and one kernel."""

@@ -1,0 +1,108 @@
+"""Portable weights to the GPU kernel's blocks, and back.
+
+blocks         Codes, with the scales and zero points that vary along K, for each column.
+factors        float32 scales that do not vary along K, applied after the matmul.
+scales         The portable scales, where the blocks do not hold them exactly.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jmoe.formats.dequantize import decode_scales
+from jmoe.formats.packed import PackedWeights, pack_fields, portable_shapes, unpack_fields
+from jmoe.formats.spec import Format
+from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, BLOCK_DEPTH, Encoding
+from pallas_kernels.gpu.layout import pack_blocks, unpack_blocks
+
+Arrays = dict[str, jax.Array]
+
+
+def encoding_for(format: Format, k: int) -> Encoding:
+    if format.block_k is None or format.block_k >= k:
+        return Encoding(element=format.element, zero_points=format.zero_points)
+    return Encoding(
+        element=format.element,
+        group=math.gcd(format.block_k, BLOCK_DEPTH),
+        scale="bf16" if format.scale == "f32" else format.scale,
+        zero_points=format.zero_points,
+    )
+
+
+def pad_columns(values: jax.Array) -> jax.Array:
+    """`[E, N]` to float32, in whole blocks of columns."""
+    return jnp.pad(values.astype(jnp.float32), ((0, 0), (0, -values.shape[1] % BLOCK_COLUMNS)))
+
+
+def _repeats(weights: PackedWeights, encoding: Encoding) -> tuple[int, int]:
+    """How often the blocks repeat one portable scale, along K and along N."""
+    block_k, block_n = weights.format.block_shape(weights.k, weights.n)
+    return -(-block_k // encoding.group), block_n
+
+
+def _bits(values: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(values, jnp.dtype(f"uint{8 * values.dtype.itemsize}"))
+
+
+def pack(weights: PackedWeights) -> Arrays:
+    format, k, n = weights.format, weights.k, weights.n
+    encoding = encoding_for(format, k)
+    along_k, along_n = _repeats(weights, encoding)
+
+    def spread(values: jax.Array) -> jax.Array:
+        repeated = _bits(values).repeat(along_k, axis=0).repeat(along_n, axis=1)
+        return repeated[: -(-k // encoding.group), :n]
+
+    def pack_expert(arrays: Arrays) -> jax.Array:
+        if not format.is_quantized:
+            return pack_blocks(encoding, {"codes": _bits(arrays["codes"])})
+        if format.scale == "f32":
+            arrays = arrays | {"scales": arrays["scales"].astype(jnp.bfloat16)}
+        fields = {name: spread(arrays[name]) for name in encoding.sections if name != "codes"}
+        codes = unpack_fields(arrays["codes"], format.bits, k)
+        return pack_blocks(encoding, fields | {"codes": codes})
+
+    packed = {"blocks": lax.map(pack_expert, weights.arrays)}
+    if format.scale != encoding.scale:
+        packed["scales"] = weights.arrays["scales"]
+    if format.expert_scale:
+        packed["expert_scales"] = weights.arrays["expert_scales"]
+    if format.is_quantized and encoding.scale is None:
+        factors = decode_scales(weights.arrays["scales"][:, 0], format)
+        if format.expert_scale:
+            factors *= weights.arrays["expert_scales"][:, None]
+        whole = factors.shape[1] == 1
+        packed["factors"] = (
+            factors[:, 0] if whole else pad_columns(factors.repeat(along_n, 1)[:, :n])
+        )
+    return packed
+
+
+def unpack(weights: PackedWeights) -> Arrays:
+    format, k, n = weights.format, weights.k, weights.n
+    encoding = encoding_for(format, k)
+    along_k, along_n = _repeats(weights, encoding)
+    shapes = portable_shapes(format, weights.shape)
+    kept = {name: array for name, array in weights.arrays.items() if name in shapes}
+
+    def unpack_expert(blocks: jax.Array) -> Arrays:
+        arrays = {}
+        for name, field in unpack_blocks(encoding, blocks).items():
+            if name in kept:
+                continue
+            (_, rows, columns), dtype = shapes[name].shape, shapes[name].dtype
+            field = (
+                field[:k, :n] if name == "codes" else field[::along_k, ::along_n][:rows, :columns]
+            )
+            if name == "codes" and format.is_quantized:
+                arrays[name] = pack_fields(field, format.bits)
+            else:
+                narrow = dtype.itemsize == 1
+                arrays[name] = (
+                    field.astype(dtype) if narrow else lax.bitcast_convert_type(field, dtype)
+                )
+        return arrays
+
+    return lax.map(unpack_expert, weights.arrays["blocks"]) | kept

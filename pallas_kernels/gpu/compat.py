@@ -1,0 +1,57 @@
+"""Every private JAX name that the GPU kernels use. Checked on JAX 0.11.2 and 0.12."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src.pallas.mosaic_gpu import core, lowering
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jaxlib.mlir.dialects import nvvm
+
+memref_pointer = utils.memref_ptr
+bitcast = utils.bitcast
+
+_track_copies_p = Primitive("track_copies")
+_track_copies_p.multiple_results = True
+_track_copies_p.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
+
+
+@lowering.register_lowering_rule(_track_copies_p, plgpu.LoweringSemantics.Lane)
+def _lower_track_copies(_: Any, barriers: Any, slot: Any) -> tuple[()]:
+    nvvm.cp_async_mbarrier_arrive(barriers[slot.registers.item()].get_ptr())
+    return ()
+
+
+def track_copies(barriers: Any, slot: jax.Array) -> None:
+    """Holds `barriers[slot]` open until this thread's `cp.async` copies so far have landed.
+
+    It is no arrival, and must come before the thread's own. Inline code cannot take a barrier,
+    which is why this is a primitive.
+    """
+    _track_copies_p.bind(barriers, slot)
+
+
+@contextlib.contextmanager
+def assume_architecture(compute_capability: tuple[int, int]) -> Iterator[None]:
+    """Makes Mosaic lower for a GPU that is not attached; it would assume sm90."""
+    with mock.patch.object(utils, "_infer_arch", lambda: compute_capability):
+        yield
+
+
+@contextlib.contextmanager
+def race_detectors() -> Iterator[list[Any]]:
+    """Collects the detector of each kernel interpreted meanwhile, as a race is only printed."""
+    detectors = []
+    make_detector = gpu_callbacks.GPURaceDetectionState
+
+    def record(**arguments: Any) -> Any:
+        detectors.append(make_detector(**arguments))
+        return detectors[-1]
+
+    with mock.patch.object(gpu_callbacks, "GPURaceDetectionState", record):
+        yield detectors

@@ -1,0 +1,61 @@
+"""The grouped matmul's steps on sm90: the copy engine fetches weights, and `wgmma` multiplies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu import compat, ptx
+from pallas_kernels.gpu.tiling import Tiling
+from pallas_kernels.gpu.warpgroup import Ref, Warpgroup
+
+
+class Hopper(Warpgroup):
+    name = "hopper"
+    asynchronous = True
+
+    def fetch(self, copies: Sequence[tuple[Ref, Ref]], barriers: Ref, slot: jax.Array) -> None:
+        compat.track_copies(barriers, slot)
+        for source, target in copies:
+            plgpu.copy_gmem_to_smem(
+                source, target, barriers.at[slot], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+            )
+
+    def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
+        for accumulator, fragment in zip(sums, weights, strict=True):
+            plgpu.wgmma(accumulator, fragment, x.T)
+        plgpu.wgmma_wait(len(weights))
+        return list(sums)
+
+    def arrivals(self, copies: int) -> int:
+        return copies
+
+    def await_inputs(self) -> None:
+        """Lets this kernel's launch overlap the one before, and the next launch overlap this."""
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+
+    def set_registers(self, tiling: Tiling, *, producer: bool) -> None:
+        """Moves registers from the producer to two tall consumers: 56 + 2 * 224 = 3 * 168."""
+        if tiling.consumers == 2 and tiling.rows >= 64:
+            if producer:
+                plgpu.set_max_registers(56, action="decrease")
+            else:
+                plgpu.set_max_registers(224, action="increase")
+
+    def fence(self) -> None:
+        """Orders the gather before `wgmma`'s reads, and block loads before the next copy."""
+        ptx.inline(lambda: ptx.emit("fence.proxy.async.shared::cta;") or None)
+
+    def accumulate(
+        self, count: int, rows: int, steps: jax.Array, step: Callable[..., Any], slot: jax.Array
+    ) -> tuple[list[jax.Array], jax.Array]:
+        def scoped(*sums: Any) -> tuple[list[jax.Array], jax.Array]:
+            last = lax.fori_loop(jnp.int32(0), steps, lambda i, at: step(i, sums, at)[1], slot)
+            return [accumulator[...] for accumulator in sums], last
+
+        return pl.run_scoped(scoped, *[plgpu.ACC((64, rows), jnp.float32)] * count)

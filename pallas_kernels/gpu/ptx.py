@@ -1,0 +1,174 @@
+"""Single GPU instructions on 32-bit registers, for code that is inlined into a Pallas kernel."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+from pallas_kernels.gpu import compat
+from pallas_kernels.gpu.encoding import THREADS
+
+
+def _int(bits: int = 32) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def _value(operand: Any) -> ir.Value:
+    if isinstance(operand, Register):
+        return operand.value
+    if isinstance(operand, ir.Value):
+        return operand
+    return arith.constant(_int(), int(np.int64(operand).astype(np.int32)))
+
+
+def _operator(operation: Callable[..., ir.Value]) -> Callable[[Any, Any], "Register"]:
+    return lambda left, right: Register(operation(_value(left), _value(right)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Register:
+    """32 bits in each thread. Right shifts and divisions are unsigned."""
+
+    value: ir.Value
+
+    __add__ = _operator(arith.addi)
+    __sub__ = _operator(arith.subi)
+    __mul__ = _operator(arith.muli)
+    __floordiv__ = _operator(arith.divui)
+    __mod__ = _operator(arith.remui)
+    __and__ = _operator(arith.andi)
+    __or__ = _operator(arith.ori)
+    __xor__ = _operator(arith.xori)
+    __lshift__ = _operator(arith.shli)
+    __rshift__ = _operator(arith.shrui)
+
+
+def thread() -> Register:
+    """The thread's index in its warpgroup."""
+    return Register(mgpu.thread_idx()) % THREADS
+
+
+def emit(code: str, *operands: Any, results: int = 0, pure: bool = False) -> list[Register]:
+    """PTX in which `$0` and on are the results and then the operands."""
+    values = [_value(operand) for operand in operands]
+    constraints = ["=r"] * results + ["l" if value.type == _int(64) else "r" for value in values]
+    if results > 1:
+        result_type = llvm.StructType.get_literal([_int()] * results)
+    else:
+        result_type = _int() if results else ir.Type.parse("!llvm.void")
+    out = llvm.inline_asm(
+        result_type, values, f"{{ {code} }}", ",".join(constraints), has_side_effects=not pure
+    )
+    if results > 1:
+        return [Register(llvm.extractvalue(_int(), out, [i])) for i in range(results)]
+    return [Register(out)] if results else []
+
+
+def shared_address(ref: ir.Value) -> Register:
+    return Register(llvm.ptrtoint(_int(), compat.memref_pointer(ref)))
+
+
+def global_address(ref: ir.Value, *terms: tuple[Register, int]) -> ir.Value:
+    """The 64-bit address of `ref`, plus each term's index times its stride in bytes."""
+    address = llvm.ptrtoint(_int(64), compat.memref_pointer(ref))
+    for index, stride in terms:
+        offset = arith.muli(arith.extui(_int(64), index.value), arith.constant(_int(64), stride))
+        address = arith.addi(address, offset)
+    return address
+
+
+class Arithmetic:
+    """`encoding.Arithmetic` as instructions. sm80 has no bfloat16 multiply, so that adds -0."""
+
+    def multiply(self, a: Register, b: Register | int) -> Register:
+        return self.multiply_add(a, b, 0x80008000)
+
+    def multiply_add(self, a: Register, b: Register | int, c: Register | int) -> Register:
+        return emit("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, c, results=1, pure=True)[0]
+
+    def repeat_half(self, a: Register, half: int) -> Register:
+        code = f".reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}};"
+        return emit(code, a, results=1, pure=True)[0]
+
+    def from_float16(self, a: Register) -> Register:
+        code = (
+            ".reg .b16 h<2>; .reg .f32 f<2>; mov.b32 {h0, h1}, $1; cvt.f32.f16 f0, h0; "
+            "cvt.f32.f16 f1, h1; cvt.rn.bf16x2.f32 $0, f1, f0;"
+        )
+        return emit(code, a, results=1, pure=True)[0]
+
+
+def words_type(count: int) -> plgpu.ShapeDtypeStruct:
+    """An array that stands for `count` registers in each thread."""
+    shape = (count, THREADS)
+    return plgpu.ShapeDtypeStruct(shape, jnp.int32, plgpu.Layout.WG_STRIDED(shape, vec_size=1))
+
+
+def fragment_type(width: int, dtype: Any) -> plgpu.ShapeDtypeStruct:
+    """A `[64, width]` array as the tensor cores spread it over a warpgroup."""
+    return plgpu.ShapeDtypeStruct((64, width), dtype, plgpu.Layout.WGMMA)
+
+
+def _to_registers(array: mgpu.FragmentedArray) -> Register | list[Register]:
+    if not array.shape:
+        return Register(array.registers.item())
+    registers = []
+    for vector in array.registers.flat:
+        count = mgpu.bitwidth(vector.type) // 32
+        words = compat.bitcast(vector, ir.VectorType.get((count,), _int()))
+        registers += [Register(llvm.extractelement(words, _value(i))) for i in range(count)]
+    return registers
+
+
+def _from_registers(registers: Sequence[Register], type: plgpu.ShapeDtypeStruct) -> Any:
+    layout = type.layout.to_mgpu()
+    vector_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(type.dtype))
+    count = mgpu.bitwidth(vector_type) // 32
+    vectors = np.empty(len(registers) // count, object)
+    for index in range(len(vectors)):
+        words = llvm.mlir_undef(ir.VectorType.get((count,), _int()))
+        for i in range(count):
+            words = llvm.insertelement(words, registers[index * count + i].value, _value(i))
+        vectors[index] = compat.bitcast(words, vector_type)
+    return mgpu.FragmentedArray(
+        _registers=vectors.reshape(layout.registers_shape(type.shape)),
+        _layout=layout,
+        _is_signed=mgpu.utils.is_signed(type.dtype),
+    )
+
+
+def inline(
+    body: Callable[..., Any],
+    *arguments: Any,
+    returns: plgpu.ShapeDtypeStruct | list[plgpu.ShapeDtypeStruct] | None = None,
+    transforms: tuple[Any, ...] = (),
+) -> Any:
+    """Runs `body` in each thread, on its registers.
+
+    A scalar arrives as a `Register`, an array as a list of them, and a reference as a memref.
+    `transforms` are those of the first argument, if that is a swizzled reference.
+    """
+
+    def argument_type(index: int, argument: Any) -> Any:
+        if not isinstance(argument, jax.Array):
+            return plgpu.RefType(transforms if index == 0 else ())
+        if not argument.shape:
+            return plgpu.Layout.WG_SPLAT
+        is_words = argument.dtype == jnp.int32
+        return words_type(len(argument)).layout if is_words else plgpu.Layout.WGMMA
+
+    @plgpu.inline_mgpu(
+        arg_types=[argument_type(*indexed) for indexed in enumerate(arguments)], return_type=returns
+    )
+    def call(_: Any, *values: Any) -> Any:
+        result = body(*(v if isinstance(v, ir.Value) else _to_registers(v) for v in values))
+        return jax.tree.map(lambda type, words: _from_registers(words, type), returns, result)
+
+    return call(*arguments)

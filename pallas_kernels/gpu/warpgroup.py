@@ -1,0 +1,177 @@
+"""The steps of the grouped matmul that depend on which thread holds what.
+
+Fragments are `[64 columns, width]`. The tensor cores give a thread rows `r` and `r + 8` of one;
+here those stand for two adjacent columns, so that an output leaves registers as whole words.
+`interpreted.py` has a twin of every step.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.encoding import BLOCK_DEPTH, PAIRS, THREADS, Encoding, decode, vector_width
+from pallas_kernels.gpu.ptx import Register
+from pallas_kernels.gpu.tiling import Tiling
+
+Ref = Any
+# Activations lie in rows of 64, with each row's 16-byte pieces permuted by `row % 8`.
+SLICE_DEPTH = 64
+SWIZZLED = (plgpu.TilingTransform((8, SLICE_DEPTH)), plgpu.SwizzleTransform(128))
+
+
+class Warpgroup(abc.ABC):
+    """The steps that are the same on every architecture, and the ones that each must supply.
+
+    Attributes:
+        name: Goes into the kernel's name.
+        asynchronous: Whether a product is still running when `multiply` returns.
+        interpret: The interpreter's parameters, for a twin.
+    """
+
+    name: str
+    asynchronous: bool
+    interpret: Any = None
+
+    @abc.abstractmethod
+    def fetch(self, copies: Sequence[tuple[Ref, Ref]], barriers: Ref, slot: jax.Array) -> None:
+        """Starts these copies. `barriers[slot]` completes once they and the gather have landed."""
+
+    @abc.abstractmethod
+    def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
+        """`sums[i] + weights[i] @ x.T`. Every earlier product has finished when this returns."""
+
+    def arrivals(self, copies: int) -> int:
+        """The arrivals that `fetch` makes on its barrier."""
+        return 1
+
+    def await_inputs(self) -> None:
+        """Comes before any use of global memory."""
+
+    def set_registers(self, tiling: Tiling, *, producer: bool) -> None:
+        """Comes first in each role."""
+
+    def fence(self) -> None:
+        """Comes between a stage's block loads and its first product."""
+
+    def accumulate(
+        self, count: int, rows: int, steps: jax.Array, step: Callable[..., Any], slot: jax.Array
+    ) -> tuple[list[jax.Array], jax.Array]:
+        """Folds `step(index, sums, slot) -> (sums, slot)`, starting from `count` zero fragments."""
+        zeros = plgpu.layout_cast(jnp.zeros((64, rows), jnp.float32), plgpu.Layout.WGMMA)
+        return lax.fori_loop(
+            jnp.int32(0), steps, lambda index, carry: step(index, *carry), ([zeros] * count, slot)
+        )
+
+    def find_rows(
+        self, x: Ref, sources: Ref | None, start: jax.Array, count: jax.Array, rows: int
+    ) -> Any:
+        """A tile's rows of `x`: `sources[start:start + count]` or that range, padded with -1."""
+
+        def body(start: Register, count: Register, sources: Any = None) -> list[Register]:
+            first = ptx.thread() // 16
+            if sources is None:
+                read, origin = "add.s32 $0, $1, {row}", start + first
+            else:
+                read = "ld.global.b32 $0, [$1 + 4 * {row}]"
+                origin = ptx.global_address(sources, (start + first, 4))
+            code = ".reg .pred p; setp.gt.s32 p, $2, {row}; mov.b32 $0, -1; @p " + read + ";"
+            return [
+                ptx.emit(code.format(row=row), origin, count - first, results=1)[0]
+                for row in range(0, rows, 8)
+            ]
+
+        refs = () if sources is None else (sources,)
+        return ptx.inline(body, start, count, *refs, returns=ptx.words_type(rows // 8))
+
+    def gather(self, tile: Ref, x: Ref, rows: Any, step: jax.Array) -> None:
+        """Starts to copy 128 inputs of those rows of `x` to `tile`, with zeros past K.
+
+        A row of -1 keeps what it held, which reaches only outputs that are never stored.
+        """
+        k, slice_bytes = x.shape[1], tile.shape[1] * 128
+
+        def body(tile: Any, x: Any, rows: list[Register], step: Register) -> None:
+            row, piece = ptx.thread() // 16, ptx.thread() % 16
+            target = ptx.shared_address(tile) + piece // 8 * slice_bytes
+            target += row * 128 + (piece % 8 ^ row) * 16
+            first_input = step * BLOCK_DEPTH + piece * 8
+            source = ptx.global_address(x, (first_input, 2))
+            past_end = f"setp.ge.s32 q, $3, {k};" if k % BLOCK_DEPTH else ""
+            for i, index in enumerate(rows):
+                ptx.emit(
+                    f".reg .pred p, q; .reg .b64 a; setp.ge.s32 p, $2, 0; {past_end} "
+                    f"mad.wide.u32 a, $2, {2 * k}, $1; @p cp.async.cg.shared.global "
+                    f"[$0 + {1024 * i}], [a], 16{', q' if past_end else ''};",
+                    *(target, source, index, first_input),
+                )
+
+        ptx.inline(body, tile, x, rows, step, transforms=SWIZZLED)
+
+    def load_block(self, block: Ref, encoding: Encoding) -> Any:
+        """Each thread's words of a block in shared memory."""
+
+        def body(block: Any) -> list[Register]:
+            words, offset = [], 0
+            for _, owners, count in encoding.sections.values():
+                width = vector_width(count)
+                owner = ptx.thread() // (THREADS // owners)
+                address = ptx.shared_address(block) + owner * (4 * width)
+                targets = ", ".join(f"${i}" for i in range(width))
+                load = f"ld.shared{f'.v{width}' if width > 1 else ''}.b32 {{{targets}}}"
+                for _ in range(count // width):
+                    words += ptx.emit(f"{load}, [${width} + {offset}];", address, results=width)
+                    offset += 4 * width * owners
+            return words
+
+        return ptx.inline(body, block, returns=ptx.words_type(encoding.thread_words))
+
+    def decode(self, words: Any, encoding: Encoding, half: int) -> jax.Array:
+        """The first or the last 64 inputs of a block, as a bfloat16 fragment."""
+        pairs = range(half * PAIRS // 2, (half + 1) * PAIRS // 2)
+        body = functools.partial(decode, encoding, pairs=pairs, arithmetic=ptx.Arithmetic())
+        return ptx.inline(body, words, returns=ptx.fragment_type(SLICE_DEPTH, jnp.bfloat16))
+
+    def load_columns(self, values: Ref, column: jax.Array, rows: int) -> jax.Array:
+        """64 float32 `values` from `column` on, each repeated along a fragment's row."""
+
+        def body(values: Any, column: Register) -> list[Register]:
+            address = ptx.global_address(values, (column + ptx.thread() // 4 * 2, 4))
+            left, right = ptx.emit("ld.global.v2.b32 {$0, $1}, [$2];", address, results=2)
+            return [left, left, right, right] * (rows // 8)
+
+        return ptx.inline(body, values, column, returns=ptx.fragment_type(rows, jnp.float32))
+
+    def store(
+        self, out: Ref, fragment: jax.Array, start: jax.Array, count: jax.Array, column: jax.Array
+    ) -> None:
+        """Transposes a float32 fragment into `count` rows of `out`, as far as `out` is wide."""
+        n, size = out.shape[1], out.dtype.itemsize
+        write = {
+            2: ".reg .b32 v; cvt.rn.bf16x2.f32 v, $3, $2; @p st.global.b32 [$0 + {offset}], v;",
+            4: "@p st.global.v2.b32 [$0 + {offset}], {{$2, $3}};",
+        }[size]
+
+        def body(
+            out: Any, values: list[Register], start: Register, count: Register, column: Register
+        ) -> None:
+            first, column = ptx.thread() % 4 * 2, column + ptx.thread() // 4 * 2
+            address = ptx.global_address(out, (start + first, n * size), (column, size))
+            select = f".reg .pred p; setp.lt.s32 p, $1, {n}; selp.b32 $0, $2, 0, p;"
+            [count] = ptx.emit(select, column, count - first, results=1, pure=True)
+            for group in range(len(values) // 4):
+                for i in range(2):
+                    row = 8 * group + i
+                    ptx.emit(
+                        f".reg .pred p; setp.gt.s32 p, $1, {row}; "
+                        + write.format(offset=row * n * size),
+                        *(address, count, values[4 * group + i], values[4 * group + 2 + i]),
+                    )
+
+        ptx.inline(body, out, fragment, start, count, column)
