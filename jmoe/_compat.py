@@ -1,29 +1,68 @@
 """What differs between JAX versions, or reaches below JAX's everyday interface."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-_only_on_p = Primitive("jmoe_only_on")
-_only_on_p.def_abstract_eval(lambda x, **_: x)
-_only_on_p.def_impl(lambda x, **params: jax.jit(lambda x: only_on(x, **params))(x))
+
+def only_on(x: jax.Array, platform: str, message: str) -> jax.Array:
+    """`x`, in a traced program that raises `message` if it is lowered for another `{platform}`.
+
+    Tracing does not know the platform: a CPU host traces programs for devices that it lacks.
+    """
+    return _only_on_p.bind(x, platform=platform, message=message)
 
 
 def _lower_only_on(context: Any, x: Any, *, platform: str, message: str) -> list[Any]:
     for lowered_for in context.platforms or context.module_context.platforms:
         if lowered_for != platform:
-            raise RuntimeError(message.format(platform=lowered_for))
+            raise RuntimeError(message.replace("{platform}", lowered_for))
     return [x]
 
 
-mlir.register_lowering(_only_on_p, _lower_only_on)
+def varying_axes(x: Any) -> frozenset[str]:
+    """The `shard_map` axes over which an array, or a result of `eval_shape`, varies."""
+    kind = x.manual_axis_type if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x).mat
+    return kind.varying if kind else frozenset()
 
 
-def only_on(x: jax.Array, platform: str, message: str) -> jax.Array:
-    """`x`, in a program that raises `message` if it is lowered for another `{platform}`.
+def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
+    """`x`, varying over `axes` too."""
+    missing = axes - varying_axes(x)
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
-    Tracing does not know the platform: a CPU host traces programs for devices that it lacks.
+
+def without_variance(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """Calls a function that has no collectives, with `shard_map`'s `check_vma` off inside it.
+
+    Otherwise every kernel would have to declare, and every loop to match, the axes over which its
+    values vary. The result varies wherever any argument does.
     """
-    return _only_on_p.bind(x, platform=platform, message=message)
+    if not _check_vma.value:
+        return function(*args)
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(args)))
+    args = jax.tree.map(_unvarying_p.bind, args)
+    with _check_vma(False):
+        result = function(*args)
+    return vary(result, axes)
+
+
+def _identity(name: str, abstract_eval: Callable[..., Any], lower: Callable[..., Any]) -> Primitive:
+    """A primitive that leaves no trace in the compiled program."""
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_impl(lambda x, **_: x)  # Only under `disable_jit`.
+    mlir.register_lowering(primitive, lower)
+    return primitive
+
+
+_only_on_p = _identity("jmoe_only_on", lambda x, **_: x, _lower_only_on)
+_unvarying_p = _identity(
+    "jmoe_unvarying",
+    lambda x: x.update(manual_axis_type=x.mat.update(varying=frozenset())),
+    lambda _, x: [x],
+)

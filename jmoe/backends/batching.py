@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jmoe import _compat
+
 SCRATCH_LIMIT = 2**30
 """The temporary bytes that one call aims to stay under, however many tokens it has."""
 
@@ -38,11 +40,8 @@ def in_chunks(
     # The last chunk overlaps the one before it, where padding would copy the whole batch.
     starts = jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, rows - size)
     like = jax.eval_shape(chunk, starts[0])
-    return jax.lax.scan(step, zeros_like_rows(like, rows), starts)[0]
-
-
-def zeros_like_rows(like: Any, rows: int) -> jax.Array:
-    return jnp.zeros((rows, *like.shape[1:]), like.dtype)
+    out = _compat.vary(jnp.zeros((rows, *like.shape[1:]), like.dtype), _compat.varying_axes(like))
+    return jax.lax.scan(step, out, starts)[0]
 
 
 def fold_vmap(

@@ -13,7 +13,7 @@ from jmoe import _compat
 from jmoe.backends.batching import fold_vmap, in_chunks
 from jmoe.backends.composed import composed_scratch_bytes, run_composed
 from jmoe.backends.protocol import Backend, Context, Experts, Groups
-from jmoe.backends.selection import Selection
+from jmoe.backends.selection import PORTABLE_LAYOUT, Selection
 from jmoe.formats.packed import PackedWeights
 
 
@@ -105,6 +105,19 @@ def run_experts(
     return fold_vmap(_enter(runner, compute))((x, expert_ids, expert_weights), experts)
 
 
+def repack(runner: Runner, weights: PackedWeights, *, undo: bool = False) -> PackedWeights:
+    """Portable weights in the backend's layout, or with `undo` the other way round."""
+    if runner.backend.layout == PORTABLE_LAYOUT:
+        return weights
+    return dataclasses.replace(weights, arrays=_repack(runner, weights, undo))
+
+
+@functools.partial(jax.jit, static_argnames="undo")
+def _repack(runner: Runner, weights: PackedWeights, undo: bool) -> dict[str, jax.Array]:
+    convert = runner.backend.unpack if undo else runner.backend.pack
+    return convert(weights, runner.context.target)
+
+
 def clean_routes(
     expert_ids: jax.Array, expert_weights: jax.Array, count: int
 ) -> tuple[jax.Array, jax.Array]:
@@ -130,6 +143,6 @@ def _enter(runner: Runner, compute: Callable[..., jax.Array]) -> Callable[..., j
                 f"prepare(target='{target}', interpret=True) to interpret the kernels"
             )
             rows = jax.tree.map(lambda a: _compat.only_on(a, target.platform, message), rows)
-        return compute(rows, shared)
+        return _compat.without_variance(compute, rows, shared)
 
     return guarded

@@ -9,6 +9,7 @@ ENTRY_POINT_GROUP = "jmoe.backends"
 FALLBACK = "xla"
 BUILT_IN = {
     "pallas-hopper": "jmoe.backends.hopper:BACKEND",
+    "pallas-mma": "jmoe.backends.mma:BACKEND",
     "pallas-tpu": "jmoe.backends.tpu:BACKEND",
     FALLBACK: "jmoe.backends.xla:BACKEND",
 }

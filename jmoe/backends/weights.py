@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
-from jmoe.backends.dispatch import Runner
-from jmoe.backends.first_use import choose_checked, repack
+from jmoe.backends.dispatch import Runner, repack
+from jmoe.backends.first_use import choose_checked
 from jmoe.backends.protocol import Problem, Projection, Target
 from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
 from jmoe.backends.targets import attached_target, resolve_target
