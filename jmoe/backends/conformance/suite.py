@@ -51,7 +51,12 @@ class Result:
 
 
 class Suite:
-    """The cases for one backend. Iterating runs them; the arguments are `check_backend`'s."""
+    """The cases for one backend. Iterating runs them; the arguments are `check_backend`'s.
+
+    Attributes:
+        name: The backend's.
+        objections: If it takes none of the formats on this target, its reasons against the first.
+    """
 
     def __init__(
         self,
@@ -77,7 +82,8 @@ class Suite:
             Trial(backend, target, interpret, parse_format(format), compute_dtype(dtype), programs)
             for dtype, format in itertools.product(_names(dtypes), _names(formats or FORMATS))
         ]
-        one = next((trial for trial in trials if trial.is_accepted()), trials[0])
+        one = next((trial for trial in trials if not trial.objections()), trials[0])
+        self.objections = one.objections()
         in_scope = {
             Scope.ONE: [one],
             Scope.MAIN: [t for t in trials if t is one or str(t.format) in MAIN_FORMATS],

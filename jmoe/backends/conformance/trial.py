@@ -59,11 +59,11 @@ class Trial:
     def tolerance(self) -> float:
         return TOLERANCES[self.dtype.name]
 
-    def is_accepted(self) -> bool:
-        """Whether the backend takes this format and precision, at least in an easy shape."""
+    def objections(self) -> tuple[str, ...]:
+        """Why the backend does not take this format and precision, even in an easy shape."""
         easy = Projection(format=self.format, k=256, n=256)
         problem = Problem(projections=(easy,), dtype=self.dtype)
-        return not reasons_against(self.backend, problem, self.target)
+        return reasons_against(self.backend, problem, self.target)
 
     def sample(self, shape: tuple[int, int, int]) -> Sample:
         return random_sample(self.rng, self.format, shape)

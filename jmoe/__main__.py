@@ -1,0 +1,6 @@
+"""`python -m jmoe`."""
+
+from jmoe.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The commands, and what happens around every one of them."""
+
+import importlib.metadata
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+
+from jmoe.cli import console
+from jmoe.cli.backends import backends
+from jmoe.cli.bench import bench
+from jmoe.cli.verify import verify
+from jmoe.formats.spec import FAMILIES
+
+COMMANDS = (bench, backends, verify)
+
+#: Options that take several values in a row, and what such a value looks like.
+_LISTS = {
+    "--tokens": re.compile(r"\d+"),
+    "--quantize": re.compile(rf"({'|'.join(FAMILIES)})(-\w+)*", re.IGNORECASE),
+}
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        console.say(f"jmoe {importlib.metadata.version('jmoe')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Quantized Mixture-of-Experts for JAX."""
+
+
+def _repeat_options(words: Sequence[str]) -> Iterator[str]:
+    """`--tokens 1 16` to `--tokens 1 --tokens 16`, the only form that typer takes."""
+    option = None
+    for previous, word in zip(["", *words], words, strict=False):
+        if previous in _LISTS:
+            option = previous
+        elif option and _LISTS[option].fullmatch(word):
+            yield option
+        else:
+            option = None
+        yield word
+
+
+def _one_line(message: object) -> str:
+    return re.sub(r"\s+", " ", re.sub(r"(?<![:.])\s*\n\s*", "; ", str(message).strip()))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command and exits. With `JMOE_TRACEBACK=1`, an error shows its traceback."""
+    words = list(_repeat_options(sys.argv[1:] if arguments is None else arguments))
+    # Exiting by an exception lets a command remove what it has half written.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: console.note(f"warning: {_one_line(text)}")  # type: ignore[assignment]
+            typer.main.get_command(app)(words, prog_name="jmoe")
+    except Exception as error:
+        if os.environ.get("JMOE_TRACEBACK"):
+            raise
+        kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
+        console.note(f"error: {kind}{_one_line(error)}")
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
