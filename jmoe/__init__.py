@@ -3,6 +3,7 @@
 from jmoe.activation import Activation
 from jmoe.backends.matmul import grouped_matmul
 from jmoe.backends.weights import QuantizedWeights, dequantize, quantize
+from jmoe.checkpoints import load_layer, load_layers
 from jmoe.layers.config import MoEConfig, SharedExpert, select
 from jmoe.layers.moe import MoE
 from jmoe.layers.stack import stack
@@ -19,6 +20,8 @@ __all__ = [
     "SparseMixer",
     "dequantize",
     "grouped_matmul",
+    "load_layer",
+    "load_layers",
     "quantize",
     "select",
     "stack",

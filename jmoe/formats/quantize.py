@@ -78,7 +78,7 @@ def _quantize_matrix(
     )
     factors = _factors(format, blocks.shape[1] * blocks.shape[3])
     if method == "search" and len(factors) > 1:
-        scales = _search(blocks, scales, middle, factors, format)
+        scales = _search(blocks, jnp.stack([scales * f for f in factors]), middle, format)
 
     stored = lax.optimization_barrier(encode_scales(scales, format))
     scales = decode_scales(stored, format)
@@ -125,34 +125,33 @@ def _round_integers(x: jax.Array, zero: jax.Array, format: Format) -> jax.Array:
 
 
 def _factors(format: Format, block_size: int) -> list[float]:
-    """The multiples of the covering scale to try, 1 first."""
-    if format.element == "e4m3":  # Its relative error is the same at every scale.
+    """The multiples of the covering scale that are worth trying, 1 first."""
+    if format.bits == 8:  # With so many codes, no other scale does measurably better.
         return [1.0]
+    if format.scale == "e8m0":
+        return [1.0, 0.5]
     if format.element == "e2m1":
         # Larger scales move a block's peak from 6 towards 4, where codes lie closer together.
-        return (
-            [1.0, 0.5] if format.scale == "e8m0" else [2 ** (i / 8) for i in (0, -1, 1, 3, 4, 5, 6)]
-        )
+        return [2 ** (i / 8) for i in (0, -1, -2, 1, 2, 3, 4, 5, 6)]
     # Clipping a few weights pays more as codes get fewer and blocks larger.
-    least = {8: (0.98, 0.9), 4: (0.8, 0.45), 2: (0.35, 0.2)}[format.bits][block_size > 128]
-    return np.geomspace(1, least, 3 if format.bits == 8 else 7).tolist()
+    least = {4: (0.8, 0.45), 2: (0.35, 0.2)}[format.bits][block_size > 128]
+    return np.geomspace(1, least, 7).tolist()
 
 
-def _search(
-    blocks: jax.Array, covering: jax.Array, middle: jax.Array, factors: list[float], format: Format
-) -> jax.Array:
-    """For each block, the multiple of its covering scale with the least squared error."""
-    unit = decode_scales(encode_scales(covering, format), format)
+def _search(blocks: jax.Array, tries: jax.Array, middle: jax.Array, format: Format) -> jax.Array:
+    """For each block, the scale along the first axis of `tries` with the least squared error."""
+    scales = decode_scales(encode_scales(tries, format), format)
 
-    def error(factor: jax.Array) -> jax.Array:
-        scales = decode_scales(encode_scales(covering * factor, format), format)
-        x = blocks * (1 / scales)
+    def error(candidate: tuple[jax.Array, jax.Array]) -> jax.Array:
+        inverse, zero = candidate
+        x = blocks * inverse
         if format.is_integer:
-            miss = x - _round_integers(x, _zero_points(middle, scales, format), format)
+            miss = x - _round_integers(x, zero, format)
         else:
             miss = jnp.abs(x) - MINIFLOATS[format.element].round_magnitude(jnp.abs(x))
-        # In units of the block's own scale, where squares neither overflow nor vanish.
-        return jnp.square(miss).sum(_WITHIN_BLOCK, keepdims=True) * jnp.square(scales / unit)
+        return jnp.square(miss).sum(_WITHIN_BLOCK, keepdims=True)
 
-    choices = jnp.asarray(factors, jnp.float32)
-    return covering * choices[lax.map(error, choices).argmin(axis=0)]
+    errors = lax.map(error, (1 / scales, _zero_points(middle[None], scales, format)))
+    # Compared in units of the block's first scale, where squares neither overflow nor vanish.
+    best = (errors * jnp.square(scales / scales[:1])).argmin(axis=0, keepdims=True)
+    return jnp.take_along_axis(tries, best, axis=0)[0]
