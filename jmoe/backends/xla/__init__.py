@@ -6,38 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends.protocol import Context, Groups, Problem, Target
-from jmoe.formats.packed import PackedWeights, unpack_fields
-from jmoe.formats.spec import ELEMENT_BITS, FLOAT_DTYPES
-
-
-def _expert(weights: PackedWeights, expert: jax.Array) -> jax.Array:
-    format, k, n = weights.format, weights.k, weights.n
-    arrays = {name: array[expert] for name, array in weights.arrays.items()}
-    if not format.is_quantized:
-        return arrays["codes"].astype(jnp.float32)
-    block_k, block_n = format.block_shape(k, n)
-
-    def spread(blocks: jax.Array) -> jax.Array:
-        return jnp.repeat(jnp.repeat(blocks, block_k, 0), block_n, 1)[:k, :n].astype(jnp.float32)
-
-    fields = unpack_fields(arrays["codes"], format.bits, k)
-    if format.is_integer:
-        zero = spread(arrays["zero_points"]) if format.zero_points else 2 ** (format.bits - 1)
-        values = fields.astype(jnp.float32) - zero
-    elif format.element == "e4m3":
-        values = fields.view(jnp.float8_e4m3fn).astype(jnp.float32)
-    else:
-        table = jnp.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], jnp.float32)
-        values = jnp.concatenate([table, -table])[fields]
-    scales = arrays["scales"]
-    if format.scale in ("e4m3", "e8m0"):
-        scales = scales.view(jnp.float8_e4m3fn if format.scale == "e4m3" else jnp.float8_e8m0fnu)
-    values *= spread(scales)
-    return values * arrays["expert_scales"] if format.expert_scale else values
+from jmoe.backends.protocol import Context, Experts, Groups, Problem, Target
+from jmoe.backends.xla.forms import Work, choose_form, count_up_to
+from jmoe.backends.xla.matmul import BlockProduct, project
+from jmoe.backends.xla.portable import of_expert
+from jmoe.formats.elements import SCALE_DTYPES
+from jmoe.formats.packed import PackedWeights
+from jmoe.formats.spec import ELEMENT_BITS
 
 
 class XlaBackend:
+    """Sparse expert matmuls with no kernel: see `forms` for how each kind of device runs them."""
+
     name = "xla"
     platforms: tuple[str, ...] = ("*",)
     priority = 0
@@ -46,7 +26,11 @@ class XlaBackend:
         ["bfloat16 arithmetic", "float32 arithmetic"]
         + ["zero points", "expert scales", "input permutations"]
         + [f"{element} elements" for element in ELEMENT_BITS]
-        + [f"{scale} scales" for scale in (*FLOAT_DTYPES, "e4m3", "e8m0")]
+        + [f"{scale} scales" for scale in SCALE_DTYPES]
+    )
+    fused_features = frozenset(
+        ["gate", "no gate", "biases", "weight on input"]
+        + [f"{function} activation" for function in ("silu", "gelu", "gelu_tanh", "relu", "relu2")]
     )
 
     def objections(self, problem: Problem, target: Target) -> Iterable[str]:
@@ -55,7 +39,8 @@ class XlaBackend:
     def pack(self, weights: PackedWeights, target: Target) -> dict[str, jax.Array]:
         return weights.arrays
 
-    unpack = pack
+    def unpack(self, weights: PackedWeights, target: Target) -> dict[str, jax.Array]:
+        return weights.arrays
 
     def grouped_matmul(
         self,
@@ -65,25 +50,62 @@ class XlaBackend:
         out_dtype: np.dtype,
         context: Context,
     ) -> jax.Array:
-        rows, bounds = len(x), groups.bounds
-        height = min(rows, 32)
-        tiles = -(-jnp.diff(bounds) // height)
-        ends = jnp.cumsum(tiles, dtype=jnp.int32)
-        slots = jnp.arange(min(rows, len(tiles) + rows // height), dtype=jnp.int32)
+        """`[M, K]` to `[M, N]`: a one-layer expert, with each row routed to its own group."""
+        count = len(groups.bounds) - 1
+        rows = jnp.arange(len(x), dtype=jnp.int32)
+        passed = count_up_to(groups.bounds, rows)
+        ids = jnp.where(passed > 0, passed - 1, count)
 
-        def multiply(slot: jax.Array) -> tuple[jax.Array, jax.Array]:
-            group = jnp.minimum((ends <= slot).sum(dtype=jnp.int32), len(tiles) - 1)
-            start = bounds[group] + (slot - (ends - tiles)[group]) * height
-            index = start + jnp.arange(height, dtype=jnp.int32)
-            expert = groups.first_expert + group
-            tile = x[jnp.minimum(index, rows - 1)].astype(jnp.float32)
-            if weights.format.permuted:
-                tile = tile[:, weights.arrays["permutation"][expert]]
-            product = jnp.dot(tile, _expert(weights, expert), precision="highest")
-            return jnp.where(index < bounds[group + 1], index, rows), product.astype(out_dtype)
+        def apply(rows: jax.Array, group: jax.Array, product: BlockProduct) -> jax.Array:
+            return project(_rows(x, rows), weights, groups.first_expert + group, product)
 
-        index, products = jax.lax.map(multiply, slots)
-        return jnp.zeros((rows, weights.n), out_dtype).at[index].set(products, mode="drop")
+        work = Work(ids=ids[:, None], groups=count, apply=apply, projections=(weights,))
+        return choose_form(work, context)(work, context).astype(out_dtype)
+
+    def run_experts(
+        self,
+        x: jax.Array,
+        expert_ids: jax.Array,
+        expert_weights: jax.Array,
+        experts: Experts,
+        context: Context,
+    ) -> jax.Array:
+        """`[T, H]` to float32 `[T, H]`. Each tile of rows goes through its whole expert at once."""
+
+        def apply(pairs: jax.Array, group: jax.Array, product: BlockProduct) -> jax.Array:
+            expert = experts.first_expert + group
+
+            def linear(x: jax.Array, weights: PackedWeights, bias: jax.Array | None) -> jax.Array:
+                y = project(x, weights, expert, product)
+                return y if bias is None else y + of_expert(bias, expert).astype(y.dtype)[None]
+
+            rows = _rows(x, pairs // expert_ids.shape[1])
+            weight = _rows(expert_weights.reshape(-1, 1), pairs)
+            if experts.weight_on_input:
+                rows = rows.astype(jnp.float32) * weight
+            gate = experts.gate and linear(rows, experts.gate, experts.gate_bias)
+            hidden = experts.activation(gate, linear(rows, experts.up, experts.up_bias))
+            y = linear(hidden, experts.down, experts.down_bias)
+            return y if experts.weight_on_input else y * weight
+
+        work = Work(
+            ids=expert_ids,
+            groups=experts.count,
+            apply=apply,
+            projections=tuple(filter(None, (experts.gate, experts.up, experts.down))),
+        )
+        return choose_form(work, context)(work, context)
+
+    def scratch_bytes(self, experts: Experts, top_k: int, context: Context) -> int:
+        """For each token: its float32 sum, its pairs' places in tiles, and off the CPU their rows."""
+        row = 4 * experts.down.n
+        if context.target.platform == "cpu":
+            return 2 * row + 64 * top_k
+        return row + top_k * (3 * row + 64)
+
+
+def _rows(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take(array, rows, axis=0, mode="clip")
 
 
 BACKEND = XlaBackend()

@@ -1,0 +1,186 @@
+"""The three ways to walk over routed rows, and the choice among them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmoe.backends.protocol import Context
+from jmoe.backends.xla.matmul import BlockProduct, can_stream, expanded_product, streamed_product
+from jmoe.backends.xla.portable import window
+from jmoe.formats.packed import PackedWeights
+
+# Up to this many rows an expert, streaming its codes once for each row beats expanding them.
+DECODE_ROWS = 6
+# Matrices with fewer weights take longer to compile well than to run badly.
+SMALL_MATRIX = 2**16
+# How many weights of a projection are held expanded: what fits a CPU's cache, or fills a GPU.
+CPU_PANEL = 2**21
+ACCELERATOR_PANEL = 2**24
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Work:
+    """Row `t` of the result is the sum over `j` of what group `ids[t, j]` makes of pair `t * k + j`.
+
+    Attributes:
+        ids: int32 `[T, k]`, in `[0, groups]`, where `groups` means none.
+        apply: `(pairs [m], group, product)` to float32 `[m, width]`, each row on its own. It is
+            also given pairs past the last, and its rows for those are dropped.
+        projections: What `apply` multiplies by, the last one last.
+    """
+
+    ids: jax.Array
+    groups: int
+    apply: Callable[[jax.Array, jax.Array, BlockProduct], jax.Array]
+    projections: tuple[PackedWeights, ...]
+
+    @property
+    def width(self) -> int:
+        return self.projections[-1].n
+
+    @property
+    def mean_rows(self) -> int:
+        return -(-self.ids.size // self.groups)
+
+    @property
+    def matrix_size(self) -> int:
+        return max(weights.k * weights.n for weights in self.projections)
+
+
+def choose_form(work: Work, context: Context) -> Callable[[Work, Context], jax.Array]:
+    """The form that computes `work` fastest. Each gives the same float32 `[T, width]`."""
+    if context.target.platform != "cpu":
+        return batched
+    if work.mean_rows <= DECODE_ROWS and all(map(can_stream, work.projections)):
+        return decode
+    return prefill
+
+
+def decode(work: Work, context: Context) -> jax.Array:
+    """For few rows on a CPU: streams each pair's codes, about eight pairs in one fused loop."""
+    steps, batch = _split(work.ids.size, 8)
+    unroll = 32 if work.matrix_size >= SMALL_MATRIX else 1
+    product = functools.partial(streamed_product, unroll=unroll)
+
+    def one_pair(pair: jax.Array, group: jax.Array) -> jax.Array:
+        return work.apply(pair[None], jnp.minimum(group, work.groups - 1), product)[0]
+
+    def step(pairs: jax.Array, groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return groups < work.groups, jax.vmap(one_pair)(pairs, groups)
+
+    if steps > 1:
+        return _walk(work, batch, step)
+    done, rows = step(jnp.arange(batch, dtype=jnp.int32), work.ids.ravel())
+    return jnp.where(done[:, None], rows, 0).reshape(*work.ids.shape, work.width).sum(axis=1)
+
+
+def prefill(work: Work, context: Context) -> jax.Array:
+    """For many rows on a CPU: expands an expert to float32 for each tile of its rows.
+
+    Each tile is computed at the lowest of four heights that holds its rows.
+    """
+    unit = min(_round_up(-(-work.mean_rows // 2), 8), 128)
+    tallest = min(4 * unit, _round_up(work.ids.size, unit))
+    heights = range(unit if work.matrix_size >= SMALL_MATRIX else tallest, tallest + 1, unit)
+    product = functools.partial(
+        expanded_product, dtype=np.dtype(np.float32), panel_size=CPU_PANEL, on_cpu=True
+    )
+
+    def at_height(height: int, pairs: jax.Array, group: jax.Array) -> jax.Array:
+        return jnp.pad(work.apply(pairs[:height], group, product), ((0, tallest - height), (0, 0)))
+
+    def step(pairs: jax.Array, groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+        done = groups == groups[0]
+        branches = [functools.partial(at_height, height) for height in heights]
+        return done, lax.switch((done.sum() - 1) // unit, branches, pairs, groups[0])
+
+    return _walk(work, tallest, step)
+
+
+def _walk(
+    work: Work, size: int, step: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+) -> jax.Array:
+    """Goes through the pairs in the order of their groups, and stops at those that have none.
+
+    `step` gets the next `size` pairs and their groups. It returns a mask of the first few, which
+    it has done, and `size` rows.
+    """
+    tokens, top_k = work.ids.shape
+    groups, pairs = _sort(work, padding=size)
+
+    def add(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        start, y = carry
+        next_pairs = window(pairs, start, shape=(size,))
+        done, rows = step(next_pairs, window(groups, start, shape=(size,)))
+        y = y.at[jnp.where(done, lax.div(next_pairs, np.int32(top_k)), tokens)].add(
+            rows, mode="drop"
+        )
+        return start + done.sum(dtype=jnp.int32), y
+
+    start = np.int32(0), jnp.zeros((tokens, work.width), jnp.float32)
+    return lax.while_loop(lambda carry: groups[carry[0]] < work.groups, add, start)[1]
+
+
+def batched(work: Work, context: Context) -> jax.Array:
+    """For accelerators: batched dots over as many equal tiles as any routing could need.
+
+    No trip count depends on the data, so the device never waits for the host, and no sum depends
+    on the order of atomic additions.
+    """
+    total = work.ids.size
+    height = 1 if work.mean_rows == 1 else min(_round_up(work.mean_rows, 8), 512)
+    # Only the last tile of a group is partly filled.
+    most_tiles = (total + min(work.groups, total) * (height - 1)) // height
+    steps, batch = _split(most_tiles, min(max(ACCELERATOR_PANEL // work.matrix_size, 1), 16))
+    product = functools.partial(
+        expanded_product, dtype=context.dtype, panel_size=ACCELERATOR_PANEL, on_cpu=False
+    )
+    pairs, groups = _tiles(work, steps * batch, height)
+    rows = lax.map(lambda tile: work.apply(*tile, product), (pairs, groups), batch_size=batch)
+    places = jnp.arange(pairs.size, dtype=jnp.int32)
+    place_of = jnp.full(total, pairs.size, jnp.int32).at[pairs.ravel()].set(places, mode="drop")
+    rows = rows.reshape(pairs.size, work.width)
+    return jnp.take(rows, place_of.reshape(work.ids.shape), axis=0, fill_value=0).sum(axis=1)
+
+
+def _tiles(work: Work, count: int, height: int) -> tuple[jax.Array, jax.Array]:
+    """Cuts each group's pairs into tiles: their pairs `[count, height]` and groups `[count]`.
+
+    A place that no pair fills holds the number of pairs.
+    """
+    ids, order = _sort(work)
+    bounds = count_up_to(ids, jnp.arange(-1, work.groups, dtype=jnp.int32))
+    tiles = lax.div(jnp.diff(bounds) + (height - 1), np.int32(height))
+    ends = jnp.cumsum(tiles, dtype=jnp.int32)
+    tile = jnp.arange(count, dtype=jnp.int32)
+    groups = count_up_to(ends[:-1], tile)
+    starts = (bounds[:-1] - (ends - tiles) * height)[groups] + tile * height
+    ranks = starts[:, None] + jnp.arange(height, dtype=jnp.int32)[None]
+    pairs = jnp.take(order, ranks, mode="clip")
+    return jnp.where(ranks < bounds[1:][groups][:, None], pairs, work.ids.size), groups
+
+
+def count_up_to(values: jax.Array, limits: jax.Array) -> jax.Array:
+    """How many of the sorted `values` are at most each limit, in one fused pass."""
+    return jnp.searchsorted(values, limits, side="right", method="compare_all")
+
+
+def _sort(work: Work, padding: int = 0) -> Sequence[jax.Array]:
+    """The groups of all pairs in rising order, and those pairs; then `padding` with no group."""
+    groups = jnp.pad(work.ids.ravel(), (0, padding), constant_values=work.groups)
+    return lax.sort((groups, jnp.arange(len(groups), dtype=jnp.int32)))
+
+
+def _split(total: int, most: int) -> tuple[int, int]:
+    """The fewest equal parts of at most `most` that cover `total`, and their size."""
+    parts = -(-total // most)
+    return parts, -(-total // parts)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,117 @@
+"""Reading one expert out of portable arrays, in ways that XLA fuses into the reader."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmoe.formats.elements import MINIFLOATS, Minifloat, decode_scales
+from jmoe.formats.packed import PackedWeights
+from jmoe.formats.spec import Format
+
+Position = int | jax.Array
+
+
+def window(array: jax.Array, *starts: Position, shape: tuple[int, ...]) -> jax.Array:
+    """The part of a stack that has this `shape` and begins at `starts`, clamped to the stack."""
+    origin = [jnp.asarray(start, jnp.int32) for start in starts]
+    origin += [jnp.int32(0)] * (array.ndim - len(starts))
+    if array.dtype != jnp.bfloat16:
+        return lax.dynamic_slice(array, origin, shape, allow_negative_indices=False)
+    # XLA:CPU can widen a whole bfloat16 array in order to slice it, so slice its bits. The barrier
+    # ties the cast to the position; otherwise it would be hoisted out of loops, as a whole copy.
+    array, origin = lax.optimization_barrier((array, origin))
+    return window(array.view(jnp.uint16), *origin, shape=shape).view(jnp.bfloat16)
+
+
+def of_expert(array: jax.Array, expert: jax.Array) -> jax.Array:
+    """`array[expert]`."""
+    return window(array, expert, shape=(1, *array.shape[1:]))[0]
+
+
+def codes_per_word(format: Format) -> int:
+    """How many inputs one row of `codes` holds."""
+    return 32 // format.bits if format.is_quantized else 1
+
+
+def block_parameters(
+    weights: PackedWeights, expert: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """The scales and any zero points of a quantized expert, as float32 `[blocks along K, N]`."""
+    format, arrays = weights.format, weights.arrays
+    _, block_n = format.block_shape(weights.k, weights.n)
+
+    def for_each_column(blocks: jax.Array) -> jax.Array:
+        if block_n == 1:
+            return blocks
+        # Fused into its reader, the division by block_n would keep that loop from vectorizing.
+        return lax.optimization_barrier(jnp.repeat(blocks, block_n, axis=1)[:, : weights.n])
+
+    scales = for_each_column(decode_scales(of_expert(arrays["scales"], expert), format))
+    if not format.zero_points:
+        return scales, None
+    return scales, for_each_column(of_expert(arrays["zero_points"], expert).astype(jnp.float32))
+
+
+def decode(
+    words: jax.Array, position: Position, format: Format, zero: jax.Array | None
+) -> jax.Array:
+    """`decode(code) - zero_point` for the codes at `position` in `words`, by the book."""
+    codes = (words >> position * format.bits) & (2**format.bits - 1)
+    if format.is_integer:
+        return codes.astype(jnp.float32) - _zero_point(format, zero)
+    return MINIFLOATS[format.element].decode(codes)
+
+
+def decode_for_cpu(
+    words: jax.Array, position: Position, format: Format, zero: jax.Array | None
+) -> jax.Array:
+    """`decode(...) / gain(format)` exactly, in about half the vector instructions.
+
+    Both tricks work within one 16-bit half of a word, so a word's codes share one shift.
+    """
+    per_half = 16 // format.bits
+    half, low_bit = words >> position // per_half * 16, position % per_half * format.bits
+    if format.is_integer:
+        return _through_mantissa(half, low_bit, format.bits, _zero_point(format, zero))
+    return _through_float16(half, low_bit, MINIFLOATS[format.element])
+
+
+def gain(format: Format) -> float:
+    """The power of two that `decode_for_cpu` leaves for its caller to multiply by."""
+    minifloat = MINIFLOATS.get(format.element)
+    return 2.0 ** (15 - minifloat.bias) if minifloat else 1.0
+
+
+def _zero_point(format: Format, zero: jax.Array | None) -> jax.Array | int:
+    return 2 ** (format.bits - 1) if zero is None else zero
+
+
+def _through_mantissa(
+    half: jax.Array, low_bit: Position, bits: int, zero: jax.Array | int
+) -> jax.Array:
+    """Leaves an integer code where it lies, under the exponent that makes its lowest bit worth 1.
+
+        word      ........ ........ ....cccc ....      low_bit = 4
+        float32   0 eeeeeeee 0...00 0000cccc 0000      2^(23 - low_bit) + code
+
+    Taking away that power of two and the zero point is exact.
+    """
+    exponent = (127 + 23 - low_bit) << 23
+    power = jnp.uint32(exponent).view(jnp.float32)
+    return ((half & ((2**bits - 1) << low_bit)) | exponent).view(jnp.float32) - (power + zero)
+
+
+def _through_float16(half: jax.Array, low_bit: Position, minifloat: Minifloat) -> jax.Array:
+    """Lines a small float up with a float16, whose conversion keeps subnormals.
+
+    shifted to the top          s ee m ............
+    then right, with its sign   s sssee m .........
+    and masked                  s 000ee m 000000000      the value * 2^(bias - 15)
+    """
+    magnitude_bits = minifloat.bits - 1
+    last_bit = 10 - minifloat.mantissa_bits
+    mask = np.uint16(0x8000 | (2**magnitude_bits - 1) << last_bit).view(np.int16)
+    top = half.astype(jnp.int16) << jnp.int16(16 - minifloat.bits - low_bit)
+    aligned = top >> (15 - magnitude_bits - last_bit)
+    return (aligned & mask).view(jnp.float16).astype(jnp.float32)
