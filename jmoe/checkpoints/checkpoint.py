@@ -46,6 +46,7 @@ class Block:
 
     Attributes:
         prefix: What the names of its tensors start with.
+        stacked: Whether each tensor holds all the routed experts.
         experts: gate, up and down, and the same with `shared_`: a matrix for each expert.
         routers: The router, and `shared_output_gate` if there is one.
         selection_bias: `[E]`, in families that have one.
@@ -54,6 +55,7 @@ class Block:
     """
 
     prefix: str
+    stacked: bool
     experts: dict[str, list[Matrix]]
     routers: dict[str, Matrix]
     selection_bias: Tensor | None
@@ -176,6 +178,7 @@ class _Search:
                 )
         return Block(
             prefix=self.prefix,
+            stacked=stacked,
             experts=experts,
             routers=routers,
             selection_bias=selection_bias,
@@ -219,11 +222,13 @@ class _Search:
             tensor = tensor.at(index)
             return tensor.transpose() if transposed and len(tensor.shape) == 2 else tensor
 
-        modules = (
-            dataclasses.replace(stack, tensors={s: one(s, t, i) for s, t in stack.tensors.items()})
-            for i in range(count)
-        )
-        return [self._matrix(module, bias=self.config.expert_bias) for module in modules]
+        matrices = []
+        for index in range(count):
+            tensors = {suffix: one(suffix, t, index) for suffix, t in stack.tensors.items()}
+            module = dataclasses.replace(stack, tensors=tensors)
+            matrix = self._matrix(module, bias=self.config.expert_bias)
+            matrices.append(dataclasses.replace(matrix, name=f"expert {index} of {stack.name}"))
+        return matrices
 
     def _module(self, names: list[str] | tuple[str, ...], k: int, n: int) -> Module:
         """Takes the first of these that is present."""

@@ -247,7 +247,7 @@ def recognize(module: Module, quantization: Quantization, *, bias: bool) -> tupl
         k=module.k,
         n=module.n,
         read=read if bias else read_unbiased,
-        read_bias=offsets.read if bias and offsets else None,
+        bias=offsets if bias else None,
     )
     return matrix, scheme.quantizes_activations or bool(module.tensors)
 

@@ -94,7 +94,7 @@ class _Loader:
         arrays: dict[str, Any] = {}
         for name, matrix in block.routers.items():
             arrays[name] = jnp.asarray(read_floats(matrix))
-            if matrix.read_bias:
+            if matrix.bias:
                 arrays[f"{name}_bias"] = jnp.asarray(matrix.read_bias())
         if "shared_output_gate" in arrays:
             arrays["shared_output_gate"] = arrays["shared_output_gate"][:, 0]
@@ -103,7 +103,7 @@ class _Loader:
         for name, matrices in block.experts.items():
             format = self.formats.get(name.removeprefix("shared_"))
             arrays[name] = place(_read_stack(matrices, format))
-            if biases := [matrix.read_bias() for matrix in matrices if matrix.read_bias]:
+            if biases := [matrix.read_bias() for matrix in matrices if matrix.bias]:
                 arrays[f"{name}_bias"] = jnp.asarray(np.stack(biases))
         layer = MoE.from_weights(
             self.config, **arrays, backend=self.backend, mesh=self.mesh, notes=block.notes
@@ -190,7 +190,7 @@ def _read_stack(matrices: list[Matrix], format: Format | None) -> PackedWeights:
         return arrays
 
     arrays = {name: array for name, array in stack_experts(count, read).items() if name in needed}
-    format = dataclasses.replace(
+    stored = dataclasses.replace(
         first.format, zero_points="zero_points" in arrays, permuted="permutation" in arrays
     )
-    return PackedWeights(arrays, format, first.k, first.n)
+    return PackedWeights(arrays, stored, first.k, first.n)

@@ -32,7 +32,10 @@ class Module:
         """Removes a tensor, which must be there and have one of these types and shapes."""
         tensor = self.tensors.pop(suffix, None)
         if tensor is None:
-            raise CheckpointError(f"{self.name}.{suffix} is missing from the checkpoint")
+            joint = (
+                "_" if self.name.endswith(("experts.gate_up_proj", "experts.down_proj")) else "."
+            )
+            raise CheckpointError(f"{self.name}{joint}{suffix} is missing from the checkpoint")
         if tensor.dtype not in dtypes:
             raise CheckpointError(f"{tensor} is {tensor.dtype}; it should be {' or '.join(dtypes)}")
         if tensor.shape not in shapes:
@@ -52,7 +55,7 @@ class Matrix:
         format: What the config and the headers say that it is.
         read: Gives its portable arrays, with no expert axis. Zero points or a permutation that
             the file holds are among them, even if `format` has none.
-        read_bias: Gives its `[n]` bias, if it has one.
+        bias: The tensor that holds its bias, in `bias_columns`.
     """
 
     name: str
@@ -60,14 +63,19 @@ class Matrix:
     k: int
     n: int
     read: Callable[[], Arrays]
-    read_bias: Callable[[], np.ndarray] | None = None
+    bias: Tensor | None = None
+    bias_columns: slice | None = None
+
+    def read_bias(self) -> np.ndarray:
+        assert self.bias is not None
+        return self.bias.read()[self.bias_columns or slice(None)]
 
     def half(self, which: int, interleaved: bool) -> "Matrix":
         """The gate (0) or up (1) projection of a matrix that holds both.
 
         Blocks that lie across both are cut into smaller ones that repeat their scale.
         """
-        n, whole, read_bias = self.n // 2, self.format.block_n, self.read_bias
+        n, whole = self.n // 2, self.format.block_n
         columns = slice(which, None, 2) if interleaved else slice(which * n, (which + 1) * n)
         block_n = whole and (1 if interleaved else math.gcd(whole, n))
 
@@ -85,7 +93,7 @@ class Matrix:
             format=dataclasses.replace(self.format, block_n=block_n),
             n=n,
             read=read,
-            read_bias=(lambda: read_bias()[columns]) if read_bias else None,
+            bias_columns=columns,
         )
 
 

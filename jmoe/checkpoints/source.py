@@ -103,7 +103,7 @@ class Hub(Folder):
         except (
             Exception
         ) as error:  # Which HTTP library raises depends on huggingface_hub's version.
-            causes = {
+            causes: dict[type, str] = {
                 errors.GatedRepoError: "it is gated; accept its terms and run `hf auth login`",
                 errors.RepositoryNotFoundError: (
                     "there is no such folder, and no such model on the Hugging Face Hub (for a "

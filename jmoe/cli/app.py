@@ -14,10 +14,12 @@ import typer
 from jmoe.cli import console
 from jmoe.cli.backends import backends
 from jmoe.cli.bench import bench
+from jmoe.cli.inspect import inspect
+from jmoe.cli.quantize import quantize
 from jmoe.cli.verify import verify
 from jmoe.formats.spec import FAMILIES
 
-COMMANDS = (bench, backends, verify)
+COMMANDS = (bench, backends, verify, inspect, quantize)
 
 #: Options that take several values in a row, and what such a value looks like.
 _LISTS = {

@@ -66,6 +66,10 @@ def portable_shapes(format: Format, shape: tuple[int, int, int]) -> dict[str, ja
     return shapes
 
 
+def portable_nbytes(format: Format, shape: tuple[int, int, int]) -> int:
+    return sum(a.size * a.dtype.itemsize for a in portable_shapes(format, shape).values())
+
+
 def pack_fields(fields: jax.Array, bits: int) -> jax.Array:
     """Unsigned `[..., K, N]` fields to portable words."""
     *lead, k, n = fields.shape

@@ -1,0 +1,127 @@
+"""Portable arrays as the tensors and the config of a compressed-tensors checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jmoe.checkpoints.checkpoint import PROJECTION_NAMES
+from jmoe.checkpoints.matrix import Arrays, pack_rows
+from jmoe.formats.spec import Format
+
+_EXPERT = r"\.(experts\.\d+|shared_experts?)\."
+_SCALE_DTYPES = {"bf16": "BF16", "f16": "F16", "f32": "F32", "e4m3": "F8_E4M3", "e8m0": "U8"}
+
+
+def check_writable(format: Format, k: int) -> None:
+    """Refuses a format that the standard has no way to describe, for a matrix of `k` inputs."""
+    strategy = _strategy(format)
+    if not format.is_quantized:
+        cause = "it is not quantized"
+    elif format.permuted:
+        cause = "its current releases have no input permutation"
+    elif format.element == "e4m3" and format.scale == "e8m0":
+        cause = "its FP8 scales are floats"
+    elif format.is_integer and strategy == "block":
+        cause = "its integers have scales per group, channel or tensor"
+    elif format.zero_points and strategy == "tensor":
+        cause = "its zero points are per group or channel"
+    elif "group" in strategy and k % (format.block_k or k):
+        cause = f"its groups are whole, and {format.block_k} does not divide {k} inputs"
+    else:
+        return
+    raise ValueError(f"format is {str(format)!r}, which compressed-tensors cannot hold: {cause}")
+
+
+def tensor_types(format: Format, k: int, n: int) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The dtype and shape of each tensor of a `[k, n]` matrix, by suffix."""
+    columns, rows = format.scale_shape(k, n)
+    grid = (1,) if _strategy(format) == "tensor" else (rows, columns)
+    types: dict[str, tuple[str, tuple[int, ...]]] = {}
+    types["weight_scale"] = (_SCALE_DTYPES[str(format.scale)], grid)
+    if format.is_integer:
+        types["weight_packed"] = ("I32", (n, -(-k * format.bits // 32)))
+        types["weight_shape"] = ("I64", (2,))
+    elif format.element == "e2m1":
+        types["weight_packed"] = ("U8", (n, k // 2))
+    else:
+        types["weight"] = ("F8_E4M3", (n, k))
+    if format.zero_points:
+        types["weight_zero_point"] = ("I32", (-(-n * format.bits // 32), columns))
+    if format.expert_scale:
+        types["weight_global_scale"] = ("F32", (1,))
+    return types
+
+
+def tensor_data(arrays: Arrays, format: Format, k: int, n: int) -> Arrays:
+    """Arrays with the bytes of the tensors that `tensor_types` lists."""
+    data = {"weight_scale": arrays["scales"].T}
+    rows = np.ascontiguousarray(arrays["codes"].T)
+    if format.is_integer:
+        data |= {"weight_packed": rows, "weight_shape": np.array([n, k], np.int64)}
+    else:
+        name = "weight_packed" if format.element == "e2m1" else "weight"
+        data[name] = rows.view(np.uint8)[:, : k * format.bits // 8]
+    if format.zero_points:
+        data["weight_zero_point"] = pack_rows(arrays["zero_points"], format.bits).T
+    if format.expert_scale:
+        # An expert scale of 0 has no reciprocal; nothing is left of a weight divided by 2^126.
+        scale = np.where(arrays["expert_scales"], arrays["expert_scales"], np.float32(2**-126))
+        data["weight_global_scale"] = np.reciprocal(scale)
+    return data
+
+
+def quantization_config(formats: Mapping[str, Format], depth: int) -> dict[str, Any]:
+    """For a model of `depth` layers in which only the experts' projections are quantized."""
+    groups = {}
+    for index, format in enumerate(distinct := dict.fromkeys(formats.values())):
+        names = [
+            name for part in formats if formats[part] == format for name in PROJECTION_NAMES[part]
+        ]
+        groups[f"group_{index}"] = {
+            "targets": [f"re:.*{_EXPERT}({'|'.join(names)})$" if len(distinct) > 1 else "Linear"],
+            "format": _compressor(format),
+            "weights": _weights(format),
+            "input_activations": None,
+            "output_activations": None,
+        }
+    # Layers past the model's depth, and those under `mtp`, predict further tokens. They are copied.
+    layers = "|".join(map(str, range(depth)))
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _compressor(formats["up"]) if len(groups) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": ["lm_head", rf"re:(?!(?!.*mtp)(.*\.)?layers\.({layers})\.\w+{_EXPERT}).*"],
+        "kv_cache_scheme": None,
+    }
+
+
+def _strategy(format: Format) -> str:
+    if format.block_k is None:
+        return "tensor" if format.block_n is None else "channel"
+    if format.block_n == 1:
+        return "tensor_group" if format.expert_scale else "group"
+    return "block"
+
+
+def _compressor(format: Format) -> str:
+    if format.element == "e2m1":
+        return f"{format}-pack-quantized"
+    return "pack-quantized" if format.is_integer else "float-quantized"
+
+
+def _weights(format: Format) -> dict[str, Any]:
+    strategy = _strategy(format)
+    weights = {
+        "type": "int" if format.is_integer else "float",
+        "num_bits": format.bits,
+        "strategy": strategy,
+        "group_size": format.block_k if "group" in strategy else None,
+        "block_structure": [format.block_n, format.block_k] if strategy == "block" else None,
+        "symmetric": not format.zero_points,
+        "dynamic": False,
+    }
+    if format.element == "e2m1":
+        weights["scale_dtype"] = "torch.float8_e4m3fn" if format.expert_scale else "torch.uint8"
+    return weights

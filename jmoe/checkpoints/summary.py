@@ -1,0 +1,74 @@
+"""What a checkpoint's config and headers say about its formats, backends and size."""
+
+import dataclasses
+
+from jmoe.backends.protocol import Target
+from jmoe.backends.selection import Selection
+from jmoe.checkpoints.checkpoint import Checkpoint
+from jmoe.formats.packed import portable_nbytes
+from jmoe.layers.config import select
+from jmoe.layers.experts import PROJECTIONS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerGroup:
+    """MoE layers with the same formats.
+
+    Attributes:
+        formats: By projection: gate, up and down, and the same with `shared_`.
+        expert_bytes: The packed size of one layer's routed experts.
+    """
+
+    layers: list[int]
+    formats: dict[str, str]
+    selection: Selection
+    expert_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Summary:
+    """A model's MoE layers, and in `other_bytes` the size of all but their routed experts."""
+
+    groups: list[LayerGroup]
+    other_bytes: int
+    notes: list[str]
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(group.expert_bytes * len(group.layers) for group in self.groups)
+
+    def bytes_per_device(self, devices: int) -> int:
+        """With the routed experts split evenly, and everything else on every device."""
+        return -(-self.expert_bytes // devices) + self.other_bytes
+
+
+def summarize(checkpoint: Checkpoint, target: Target) -> Summary:
+    """Checks every MoE layer's tensors against the config, and reads none of their values."""
+    others = checkpoint.shards.fetch(list(checkpoint.shards.files))
+    groups: dict[tuple[str, ...], LayerGroup] = {}
+    notes: list[str] = []
+    for layer in checkpoint.moe_layers:
+        block = checkpoint.block(layer)
+        notes += block.notes
+        for name in block.expert_tensors:
+            if not name.startswith(f"{block.prefix}shared_"):
+                del others[name]
+        formats = {part: str(matrices[0].format) for part, matrices in block.experts.items()}
+        key = tuple(formats.values())
+        if key not in groups:
+            routed = [matrix for part in PROJECTIONS for matrix in block.experts[part]]
+            size = sum(portable_nbytes(m.format, (1, m.k, m.n)) for m in routed)
+            size += sum(m.n * m.bias.nbytes // m.bias.shape[0] for m in routed if m.bias)
+            selection = select(
+                checkpoint.config, {part: formats[part] for part in PROJECTIONS}, target=target
+            )
+            groups[key] = LayerGroup(
+                layers=[], formats=formats, selection=selection, expert_bytes=size
+            )
+            notes += selection.notes
+        groups[key].layers.append(layer)
+    return Summary(
+        groups=list(groups.values()),
+        other_bytes=sum(tensor.nbytes for tensor in others.values()),
+        notes=list(dict.fromkeys(notes)),
+    )

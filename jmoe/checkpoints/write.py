@@ -1,0 +1,190 @@
+"""Writes a model again with its experts quantized, one matrix at a time."""
+
+import contextlib
+import copy
+import dataclasses
+import fnmatch
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jmoe.checkpoints import compressed_tensors
+from jmoe.checkpoints.checkpoint import Block, Checkpoint
+from jmoe.checkpoints.load import read_as
+from jmoe.checkpoints.matrix import Matrix
+from jmoe.checkpoints.schemes import CONFIG_KEYS, SIDE_FILES
+from jmoe.checkpoints.settings import CheckpointError
+from jmoe.checkpoints.source import INDEX
+from jmoe.checkpoints.tensors import DTYPES, Tensor, write_file
+from jmoe.formats.spec import Format
+from jmoe.layers.config import LayerFormat, projection_formats, projection_shapes
+
+# Beside the shards, every file at the top of the folder is copied but these.
+_NOT_COPIED = (
+    ".*", "config.json", *SIDE_FILES, "*.index.json",
+    "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx",
+)  # fmt: skip
+_QUANTIZED = re.compile(r".*(qweight|weight_packed|weight_scale\w*|_scale_inv|_blocks)")
+
+Advance = Callable[[int], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shard:
+    """One file of the result: tensors to copy, and matrices to quantize by their modules' names."""
+
+    copies: list[Tensor] = dataclasses.field(default_factory=list)
+    matrices: dict[str, tuple[Matrix, Format]] = dataclasses.field(default_factory=dict)
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.copies
+        for module, (matrix, format) in self.matrices.items():
+            types = compressed_tensors.tensor_types(format, matrix.k, matrix.n)
+            if matrix.bias:
+                types["bias"] = (matrix.bias.dtype, (matrix.n,))
+            for suffix, (dtype, shape) in types.items():
+                nbytes = math.prod(shape) * DTYPES[dtype].itemsize
+                yield Tensor(name=f"{module}.{suffix}", dtype=dtype, shape=shape, nbytes=nbytes)
+
+    def data(self, advance: Advance) -> Iterator[tuple[str, np.ndarray]]:
+        for tensor in self.copies:
+            yield from ((tensor.name, chunk) for chunk in tensor.chunks())
+        for module, (matrix, format) in self.matrices.items():
+            arrays = jax.device_get(read_as(matrix, format))
+            data = compressed_tensors.tensor_data(arrays, format, matrix.k, matrix.n)
+            if matrix.bias:
+                data["bias"] = matrix.read_bias()
+            yield from ((f"{module}.{suffix}", array) for suffix, array in data.items())
+            advance(1)
+
+
+class Conversion:
+    """A compressed-tensors checkpoint that is planned and checked, but not yet written.
+
+    Attributes:
+        formats: The format of gate, up and down.
+        steps: How many matrices there are to quantize.
+        bytes_before: The size of the model's tensors.
+        bytes_after: The size of the result's.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, out: Path, format: LayerFormat, *, overwrite: bool = False
+    ) -> None:
+        self._checkpoint, self._out, self._overwrite = checkpoint, out.resolve(), overwrite
+        config = checkpoint.config
+        self.formats = projection_formats(config, format)
+        for width in {config.intermediate_size, (config.shared_expert or config).intermediate_size}:
+            for part, (k, _) in projection_shapes(config, width).items():
+                compressed_tensors.check_writable(self.formats[part], k)
+        self._check_destination()
+
+        tensors = checkpoint.shards.fetch(list(checkpoint.shards.files))
+        self.bytes_before = sum(tensor.nbytes for tensor in tensors.values())
+        # A shard for each layer lets a reader of one layer fetch no more than that.
+        shards = {-1: _Shard()} | {layer: _Shard() for layer in range(checkpoint.depth)}
+        for layer in checkpoint.moe_layers:
+            block = checkpoint.block(layer)
+            shards[layer].matrices.update(self._matrices(block))
+            for name in block.expert_tensors:
+                del tensors[name]
+        for name, tensor in tensors.items():
+            if checkpoint.quantization.method and _QUANTIZED.fullmatch(name):
+                raise CheckpointError(
+                    f"{tensor} is quantized and is no expert, so it cannot be copied under a new "
+                    "quantization config; start from the unquantized model"
+                )
+            match = re.search(r"\blayers\.(\d{1,9})\.", name)
+            shards.get(int(match[1]) if match else -1, shards[-1]).copies.append(tensor)
+        self._shards = [shard for shard in shards.values() if shard.copies or shard.matrices]
+        self.steps = sum(len(shard.matrices) for shard in self._shards)
+        self.bytes_after = sum(t.nbytes for shard in self._shards for t in shard.tensors())
+
+    def write(self, advance: Advance = lambda steps: None) -> None:
+        """Writes under a hidden name, and gives the folder its own only once it is complete."""
+        originals = self._checkpoint.source.folder(without=_NOT_COPIED)
+        self._out.parent.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(self._out.parent).free) < self.bytes_after:
+            raise OSError(
+                f"no space for {self._out}: it needs {self.bytes_after:,} bytes, and the disk has "
+                f"{free:,} free"
+            )
+        with self._staging() as folder:
+            for path in originals.iterdir():
+                if path.is_file() and not any(fnmatch.fnmatch(path.name, p) for p in _NOT_COPIED):
+                    shutil.copyfile(path, folder / path.name)
+            files: dict[str, str] = {}
+            for number, shard in enumerate(self._shards, 1):
+                file = f"model-{number:05}-of-{len(self._shards):05}.safetensors"
+                write_file(folder / file, shard.tensors(), shard.data(advance))
+                files |= {tensor.name: file for tensor in shard.tensors()}
+            index = {"metadata": {"total_size": self.bytes_after}, "weight_map": files}
+            _write_json(folder / INDEX, index)
+            _write_json(folder / "config.json", self._config())  # Last: nothing loads without it.
+
+    def _matrices(self, block: Block) -> Iterator[tuple[str, tuple[Matrix, Format]]]:
+        """The standard describes linear modules, so stacked experts become one module each."""
+        for part, matrices in block.experts.items():
+            for index, matrix in enumerate(matrices):
+                unstacked = block.stacked and part in self.formats
+                name = f"{block.prefix}experts.{index}.{part}_proj" if unstacked else matrix.name
+                yield name, (matrix, self.formats[part.removeprefix("shared_")])
+
+    def _config(self) -> dict[str, Any]:
+        config = copy.deepcopy(self._checkpoint.settings.values)
+        for holder in (config, config.get("text_config") or {}):
+            for key in CONFIG_KEYS:
+                holder.pop(key, None)
+        described = compressed_tensors.quantization_config(self.formats, self._checkpoint.depth)
+        return config | {"quantization_config": described}
+
+    def _check_destination(self) -> None:
+        out = self._out
+        if not out.exists():
+            return
+        if not out.is_dir():
+            raise FileExistsError(f"{out} exists and is no folder")
+        if Path(self._checkpoint.settings.file).parent.resolve().is_relative_to(out):
+            raise FileExistsError(f"{out} holds the model that is being read; write elsewhere")
+        if any(out.iterdir()):
+            if not self._overwrite:
+                raise FileExistsError(f"{out} exists and is not empty; --overwrite replaces it")
+            if not (out / "config.json").exists():
+                raise FileExistsError(f"{out} has no config.json; only a checkpoint is replaced")
+        if os.path.ismount(out):
+            raise OSError(f"{out} is a mount point, which cannot be replaced; name a folder in it")
+
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[Path]:
+        out = self._out
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            try:
+                yield new
+            except OSError as error:
+                raise OSError(f"{out} was not written: {error}") from error
+            self._check_destination()  # Something may have been put there since.
+            try:
+                if out.exists():
+                    out.rename(old)
+                new.rename(out)
+            finally:
+                if old.exists() and not out.exists():
+                    old.rename(out)
+
+
+def _write_json(path: Path, value: object) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        json.dump(value, file, indent=2)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,139 @@
+"""`jmoe inspect`: what a checkpoint holds, and how it would run, before it is downloaded."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from jmoe._config import load_config
+from jmoe.backends.protocol import Target
+from jmoe.backends.targets import resolve_target
+from jmoe.checkpoints.checkpoint import Checkpoint, format_layers
+from jmoe.checkpoints.summary import Summary, summarize
+from jmoe.cli import console
+from jmoe.cli.subjects import free_memory
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A checkpoint folder, or a Hugging Face Hub id.")
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+
+
+def inspect(
+    model: Model,
+    target: Annotated[
+        str | None, typer.Option(help="Such as cuda-sm90 or tpu-v6e. Default: the attached device.")
+    ] = None,
+    devices: Annotated[int, typer.Option(min=1, help="How many devices share the experts.")] = 1,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GB", help="One device's memory. Default: the target's.")
+    ] = None,
+    revision: Revision = None,
+    json: console.JsonFlag = False,
+) -> None:
+    """Show a model's family, formats, backend and size, from its config and headers alone."""
+    if memory is not None and not 0 < memory < math.inf:
+        raise ValueError(f"--memory is {memory}; it should be a positive number of gigabytes")
+    checkpoint = Checkpoint(model, revision=revision, headers_only=True)
+    resolved = resolve_target(target)
+    summary = summarize(checkpoint, resolved)
+    capacity, whose = _capacity(resolved, memory, attached=target is None)
+    needed = summary.bytes_per_device(devices)
+    fits = None if capacity is None else needed <= capacity
+    config = checkpoint.config
+    if json:
+        console.print_json(
+            {
+                "model": model,
+                "family": checkpoint.family.name,
+                "model_type": checkpoint.settings.values.get("model_type"),
+                "quant_method": checkpoint.quantization.method,
+                "num_layers": checkpoint.depth,
+                "moe_layers": checkpoint.moe_layers,
+                "num_experts": config.num_experts,
+                "top_k": config.top_k,
+                "hidden_size": config.hidden_size,
+                "intermediate_size": config.intermediate_size,
+                "target": resolved.name,
+                "groups": [
+                    {
+                        "layers": group.layers,
+                        "formats": group.formats,
+                        "backend": group.selection.backend,
+                        "rejected": dict(group.selection.rejected),
+                        "expert_bytes_per_layer": group.expert_bytes,
+                    }
+                    for group in summary.groups
+                ],
+                "expert_bytes": summary.expert_bytes,
+                "other_bytes": summary.other_bytes,
+                "devices": devices,
+                "bytes_per_device": needed,
+                "device_memory": capacity,
+                "fits": fits,
+                "notes": summary.notes,
+            }
+        )
+        return
+
+    console.say(
+        f"{model}: {checkpoint.family.name} ({checkpoint.settings.values.get('model_type')}), "
+        f"experts in {len(checkpoint.moe_layers)} of {checkpoint.depth} layers\n"
+        f"{config.num_experts} experts of {config.hidden_size} x {config.intermediate_size}, "
+        f"{config.top_k} for each token; target {resolved}\n"
+    )
+    _print_groups(summary, resolved)
+    console.say(
+        f"\n{console.size(needed)} per device: {console.size(summary.expert_bytes)} of routed "
+        f"experts{f' split {devices} ways' * (devices > 1)}, plus "
+        f"{console.size(summary.other_bytes)} of other weights."
+    )
+    if capacity is None:
+        console.say(f"The memory of {resolved} is unknown; give it with --memory.")
+    else:
+        verdict = "fits" if fits else "does not fit"
+        console.say(
+            f"That {verdict} in {console.size(capacity)} ({whose}), not counting activations or "
+            "the KV cache."
+        )
+    for note in summary.notes:
+        console.say(f"Note: {note}.")
+
+
+def _capacity(target: Target, gigabytes: float | None, attached: bool) -> tuple[int | None, str]:
+    """One device's bytes, and where the figure comes from."""
+    if gigabytes is not None:
+        return round(gigabytes * 1e9), "as given"
+    if attached or (target.name == "cpu" and resolve_target(None) == target):
+        return free_memory(), "free on this device"
+    row = load_config("memory").get(target.name)
+    return (row["gib"] * 2**30, f"one {row['device']}") if row else (None, "")
+
+
+def _print_groups(summary: Summary, target: Target) -> None:
+    def describe(formats: dict[str, str], prefix: str) -> str:
+        parts = {part: formats.get(prefix + part, "none") for part in ("gate", "up", "down")}
+        if len(set(parts.values())) == 1:
+            return parts["up"]
+        return "\n".join(f"{part} {format}" for part, format in parts.items())
+
+    console.print_table(
+        ["layers", "experts", "shared", "backend", "size each"],
+        [
+            (
+                format_layers(group.layers),
+                describe(group.formats, ""),
+                describe(group.formats, "shared_"),
+                group.selection.backend,
+                console.size(group.expert_bytes),
+            )
+            for group in summary.groups
+        ],
+        numeric=["size each"],
+    )
+    # Only the kernels of this platform are worth a reason.
+    ours = load_config("backends")["order"].get(target.platform, [])
+    passed_over = (item for group in summary.groups for item in group.selection.rejected.items())
+    for name, reasons in dict.fromkeys(passed_over):
+        if name in ours:
+            console.say(f"Not {name}: {'; '.join(reasons)}.")

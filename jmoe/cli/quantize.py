@@ -1,0 +1,48 @@
+"""`jmoe quantize`: a model again, with its experts quantized, for any tool to read."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jmoe.checkpoints.checkpoint import Checkpoint
+from jmoe.checkpoints.write import Conversion
+from jmoe.cli import console
+from jmoe.cli.inspect import Model, Revision
+
+
+def quantize(
+    model: Model,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    format: Annotated[
+        str, typer.Option(help="Such as fp8, nvfp4, int4-g128, or gate=int2,up=int2,down=int4.")
+    ],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at OUT.")
+    ] = False,
+    revision: Revision = None,
+    json: console.JsonFlag = False,
+) -> None:
+    """Write a compressed-tensors checkpoint with the experts quantized and the rest copied."""
+    pairs = [part.partition("=") for part in format.split(",")]
+    formats = {name.strip(): value.strip() for name, _, value in pairs} if "=" in format else format
+    checkpoint = Checkpoint(model, revision=revision)
+    conversion = Conversion(checkpoint, out.expanduser(), formats, overwrite=overwrite)
+    with console.progress("Quantizing matrices", conversion.steps) as bar:
+        conversion.write(bar.advance)
+    names = {part: str(format) for part, format in conversion.formats.items()}
+    if json:
+        console.print_json(
+            {
+                "out": str(out),
+                "formats": names,
+                "moe_layers": checkpoint.moe_layers,
+                "bytes_before": conversion.bytes_before,
+                "bytes_after": conversion.bytes_after,
+            }
+        )
+    else:
+        console.say(
+            f"Wrote {out} with experts in {' and '.join(dict.fromkeys(names.values()))}: "
+            f"{console.size(conversion.bytes_after)}, from {console.size(conversion.bytes_before)}."
+        )
