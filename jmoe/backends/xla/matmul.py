@@ -128,7 +128,8 @@ def streamed_product(
     if format.is_quantized:
         blocks = portable.block_parameters(weights, expert)
     sums = _add(run_sum(index) for index in range(step // run))
-    return _dot(jnp.ones((1, steps), jnp.float32), sums)
+    # Ones that depend on the expert are batched by `vmap`; constant ones would transpose the sums.
+    return _dot(jnp.full((1, steps), expert >= 0, jnp.float32), sums)
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
