@@ -100,21 +100,21 @@ def streamed_product(
     run = math.gcd(step, _run_length(weights))
     steps = k // step
     codes = weights.arrays["codes"].reshape(-1, steps, step // per_word, n)
-    inputs = lax.optimization_barrier(x.astype(jnp.float32)).reshape(steps, step)
+    inputs = lax.optimization_barrier(x.astype(jnp.float32)).reshape(1, steps, step, 1)
 
     def for_each_run(blocks: jax.Array) -> jax.Array:
         runs = jnp.repeat(blocks, -(-format.block_shape(k, n)[0] // run), axis=0)
-        return runs[: k // run].reshape(steps, step // run, n)
+        return runs[: k // run].reshape(1, steps, step // run, n)
 
     def word_sum(row: int, zero: jax.Array | None) -> jax.Array:
-        words = portable.window(codes, expert, 0, row, shape=(1, steps, 1, n)).reshape(steps, n)
+        words = portable.window(codes, expert, 0, row, shape=(1, steps, 1, n))
         return _add(
             (
                 portable.decode_for_cpu(words, j, format, zero)
                 if format.is_quantized
                 else words.astype(jnp.float32)
             )
-            * lax.index_in_dim(inputs, row * per_word + j, axis=1)
+            * lax.index_in_dim(inputs, row * per_word + j, axis=2)
             for j in range(per_word)
         )
 
@@ -122,14 +122,16 @@ def streamed_product(
         rows = range(index * run // per_word, (index + 1) * run // per_word)
         if not format.is_quantized:
             return _add(word_sum(row, None) for row in rows)
-        scale, zero = jax.tree.map(lambda a: for_each_run(a)[:, index], blocks)
+        scale, zero = jax.tree.map(
+            lambda a: lax.index_in_dim(for_each_run(a), index, axis=2), blocks
+        )
         return _add(word_sum(row, zero) for row in rows) * portable.gain(format) * scale
 
     if format.is_quantized:
         blocks = portable.block_parameters(weights, expert)
     sums = _add(run_sum(index) for index in range(step // run))
     # Ones that depend on the expert are batched by `vmap`; constant ones would transpose the sums.
-    return _dot(jnp.full((1, steps), expert >= 0, jnp.float32), sums)
+    return _dot(jnp.full((1, steps), expert >= 0, jnp.float32), sums.reshape(steps, n))
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:

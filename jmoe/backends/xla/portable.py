@@ -44,8 +44,9 @@ def block_parameters(
     def for_each_column(blocks: jax.Array) -> jax.Array:
         if block_n == 1:
             return blocks
-        # Fused into its reader, the division by block_n would keep that loop from vectorizing.
-        return lax.optimization_barrier(jnp.repeat(blocks, block_n, axis=1)[:, : weights.n])
+        # Fused with this reshape, a loop would divide each column by block_n and not vectorize.
+        repeated = lax.broadcast_in_dim(blocks, (*blocks.shape, block_n), (0, 1))
+        return lax.optimization_barrier(repeated).reshape(len(blocks), -1)[:, : weights.n]
 
     scales = for_each_column(decode_scales(of_expert(arrays["scales"], expert), format))
     if not format.zero_points:
