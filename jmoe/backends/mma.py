@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jmoe.backends.gpu.backend import GpuBackend
-from jmoe.backends.protocol import Problem, Target
+from jmoe.backends.protocol import Context, Problem, Target
 
 if TYPE_CHECKING:
     from pallas_kernels.gpu.warpgroup import Warpgroup
@@ -19,7 +19,7 @@ class MmaBackend(GpuBackend):
             yield f"bfloat16 mma needs compute capability 8.0 or later, which {target} lacks"
         yield from super().objections(problem, target)
 
-    def warpgroup(self) -> "Warpgroup":
+    def warpgroup(self, context: Context) -> "Warpgroup":
         from pallas_kernels.gpu.mma import Mma
 
         return Mma()

@@ -45,15 +45,21 @@ class Projection:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
-    """The grouped matmuls that one backend is to run, and the least precision they may use."""
+    """The grouped matmuls that one backend is to run, and the least precision they may use.
+
+    `activations` is `fp8` if each matmul's rows are first rounded by `formats.rows`.
+    """
 
     projections: tuple[Projection, ...]
     dtype: np.dtype
+    activations: str | None = None
 
     @property
     def features(self) -> frozenset[str]:
         """What a backend must declare in order to be offered this problem."""
         needed = {f"{self.dtype.name} arithmetic"}
+        if self.activations:
+            needed.add(f"{self.activations} activations")
         for format in (projection.format for projection in self.projections):
             needed.add(f"{format.element} elements")
             optional = {
@@ -74,11 +80,13 @@ class Context:
         target: What the weights were packed for.
         dtype: The least precision that the matmuls may use. They accumulate in float32.
         interpret: Whether to run kernels in their interpreter, on the CPU.
+        activations: As in `Problem`.
     """
 
     target: Target
     dtype: np.dtype
     interpret: bool = False
+    activations: str | None = None
 
 
 @jax.tree_util.register_dataclass

@@ -1,5 +1,6 @@
 """The grouped matmul's steps on sm90: the copy engine fetches weights, and `wgmma` multiplies."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,10 +53,23 @@ class Hopper(Warpgroup):
         ptx.inline(lambda: ptx.emit("fence.proxy.async.shared::cta;") or None)
 
     def accumulate(
-        self, count: int, rows: int, steps: jax.Array, step: Callable[..., Any], slot: jax.Array
+        self,
+        count: int,
+        heights: Sequence[int],
+        which: jax.Array,
+        steps: jax.Array,
+        step: Callable[..., Any],
+        slot: jax.Array,
     ) -> tuple[list[jax.Array], jax.Array]:
+        # Heights share their accumulators: given one set each, ptxas serializes the products.
+        def fold(sums: Sequence[Any], rows: int) -> jax.Array:
+            used = [accumulator.at[:, :rows] for accumulator in sums]
+            last = lax.fori_loop(jnp.int32(0), steps, lambda i, at: step(i, used, at)[1], slot)
+            plgpu.wgmma_wait(0)
+            return last
+
         def scoped(*sums: Any) -> tuple[list[jax.Array], jax.Array]:
-            last = lax.fori_loop(jnp.int32(0), steps, lambda i, at: step(i, sums, at)[1], slot)
+            last = lax.switch(which, [functools.partial(fold, sums, rows) for rows in heights])
             return [accumulator[...] for accumulator in sums], last
 
-        return pl.run_scoped(scoped, *[plgpu.ACC((64, rows), jnp.float32)] * count)
+        return pl.run_scoped(scoped, *[plgpu.ACC((64, heights[-1]), jnp.float32)] * count)

@@ -21,13 +21,12 @@ from pallas_kernels.gpu import compat
 from pallas_kernels.gpu.encoding import (
     BLOCK_COLUMNS,
     BLOCK_DEPTH,
-    PAIRS,
     QUADS,
     THREADS,
     Encoding,
     decode,
-    vector_width,
 )
+from pallas_kernels.gpu.hopper import Hopper
 from pallas_kernels.gpu.warpgroup import SLICE_DEPTH, Ref, Warpgroup
 
 
@@ -56,18 +55,19 @@ class _Arithmetic:
         return halves.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint32)
 
 
-def decode_block(encoding: Encoding, block: Any) -> np.ndarray:
-    """A block's words to bfloat16 `[64 columns, 128 inputs]`, as the threads decode them."""
-    block, words = np.asarray(block), []
-    for _, owners, count in encoding.sections.values():
-        runs, block = np.split(block, [owners * count])
-        by_owner = runs.reshape(-1, owners, vector_width(count)).swapaxes(1, 2).reshape(count, -1)
-        words += list(by_owner.repeat(THREADS // owners, axis=1))
+def decode_half(encoding: Encoding, half: int, block: Any) -> np.ndarray:
+    """Half of a block as bfloat16 `[64 columns, 64 inputs]`, decoded as the threads do it."""
+    words = np.asarray(block)
+
+    def load(start: int, run: int, owners: int) -> np.ndarray:
+        runs = words[start : start + run * owners].reshape(owners, run)
+        return runs.T.repeat(THREADS // owners, axis=1)
+
     with np.errstate(all="ignore"):
-        pairs = np.stack(decode(encoding, words, range(PAIRS), _Arithmetic()))
+        pairs = np.stack(decode(encoding, half, functools.cache(load), _Arithmetic()))
     # [j, column, quad, thread % 4, half] -> [quad, column, j, thread % 4, half]
-    halves = pairs.view(ml_dtypes.bfloat16).reshape(PAIRS // 2, 2, QUADS, 4, 2)
-    return halves.transpose(2, 1, 0, 3, 4).reshape(BLOCK_COLUMNS, BLOCK_DEPTH)
+    halves = pairs.view(ml_dtypes.bfloat16).reshape(-1, 2, QUADS, 4, 2)
+    return halves.transpose(2, 1, 0, 3, 4).reshape(BLOCK_COLUMNS, SLICE_DEPTH)
 
 
 class Interpreted(Warpgroup):
@@ -76,13 +76,14 @@ class Interpreted(Warpgroup):
     def __init__(self, original: Warpgroup) -> None:
         self.original = original
         self.name, self.asynchronous = original.name, original.asynchronous
+        self.has_copy_engine = isinstance(original, Hopper)
         self.interpret = plgpu.InterpretGPUParams(detect_races=True)
 
     def arrivals(self, copies: int) -> int:
         return self.original.arrivals(copies)
 
     def fetch(self, copies: Sequence[tuple[Ref, Ref]], barriers: Ref, slot: jax.Array) -> None:
-        if self.asynchronous:
+        if self.has_copy_engine:
             for source, target in copies:
                 plgpu.copy_gmem_to_smem(source, target, barriers.at[slot])
         else:
@@ -91,32 +92,42 @@ class Interpreted(Warpgroup):
             plgpu.barrier_arrive(barriers.at[slot])
 
     def fence(self) -> None:
-        if self.asynchronous:
+        if self.has_copy_engine:
             plgpu.commit_smem()
 
     def find_rows(
         self, x: Ref, sources: Ref | None, start: jax.Array, count: jax.Array, rows: int
     ) -> Any:
-        """The rows themselves, padded to whole steps. Those that are not gathered hold NaN."""
         offsets = jnp.arange(rows, dtype=jnp.int32)
         indices = start + offsets
         if sources is not None:
             indices = sources[...].at[indices].get(mode="fill", fill_value=x.shape[0])
-        found = x[...].at[indices].get(mode="fill", fill_value=jnp.nan)
-        found = jnp.pad(found, ((0, 0), (0, -x.shape[1] % BLOCK_DEPTH)))
-        return jnp.where((offsets < count)[:, None], found, jnp.nan)
+        return jnp.where(offsets < count, indices, x.shape[0])
 
     def gather(self, tile: Ref, x: Ref, rows: Any, step: jax.Array) -> None:
-        inputs = lax.dynamic_slice_in_dim(rows, step * BLOCK_DEPTH, BLOCK_DEPTH, axis=1)
-        tile[...] = inputs.reshape(-1, 2, SLICE_DEPTH).swapaxes(0, 1)
+        """Rows that are not gathered get NaN."""
+        padded = jnp.pad(x[...], ((0, 0), (0, -x.shape[1] % BLOCK_DEPTH)))
+        inputs = lax.dynamic_slice_in_dim(padded, step * BLOCK_DEPTH, BLOCK_DEPTH, axis=1)
+        inputs = inputs.at[rows].get(mode="fill", fill_value=jnp.nan)
+        tile[...] = inputs.reshape(len(rows), tile.shape[0], -1).swapaxes(0, 1)
 
-    def load_block(self, block: Ref, encoding: Encoding) -> Any:
-        """The whole block, already decoded."""
-        decoded = jax.ShapeDtypeStruct((BLOCK_COLUMNS, BLOCK_DEPTH), jnp.bfloat16)
-        return jax.pure_callback(functools.partial(decode_block, encoding), decoded, block[...])
+    def gather_scales(self, target: Ref, scales: Ref, rows: Any, step: jax.Array) -> None:
+        target[: len(rows)] = scales[:, step].at[rows].get(mode="fill", fill_value=jnp.nan)
 
-    def decode(self, words: Any, encoding: Encoding, half: int) -> jax.Array:
-        return words[:, half * SLICE_DEPTH : (half + 1) * SLICE_DEPTH]
+    def multiply_codes(
+        self, total: jax.Array, block: Ref, x: Ref, row_scales: Ref, scale: jax.Array
+    ) -> jax.Array:
+        codes = lax.bitcast_convert_type(block[: 16 * THREADS], jnp.float8_e4m3fn)
+        # [32 inputs, quad, thread % 4, 16 inputs, column, byte], as the tensor cores read it.
+        codes = codes.reshape(4, QUADS, 4, 2, 2, 4).transpose(1, 4, 0, 3, 2, 5).reshape(64, -1)
+        product = codes.astype(jnp.float32) @ x[...].astype(jnp.float32).T
+        return total + product * (row_scales[: x.shape[0]] * scale)[None]
+
+    def decode(self, block: Ref, encoding: Encoding, half: int) -> jax.Array:
+        decoded = jax.ShapeDtypeStruct((BLOCK_COLUMNS, SLICE_DEPTH), jnp.bfloat16)
+        return jax.pure_callback(
+            functools.partial(decode_half, encoding, half), decoded, block[...]
+        )
 
     def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
         inputs = x[...].astype(jnp.float32).T

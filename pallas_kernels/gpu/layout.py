@@ -14,26 +14,24 @@ from pallas_kernels.gpu.encoding import (
     BLOCK_COLUMNS,
     BLOCK_DEPTH,
     QUADS,
-    THREADS,
     Encoding,
     move_bits,
     places,
-    vector_width,
 )
-
-# [K blocks, j, thread % 4, half, N blocks, quad, column] -> [.., quad, thread % 4, j, column, half]
-_CODE_AXES = (0, 4, 5, 2, 1, 6, 3)
-# [K blocks, group, N blocks, quad, column] -> [.., quad, group, column]: columns are the halves.
-_SCALE_AXES = (0, 2, 3, 1, 4)
 
 
 def _split(
     name: str, encoding: Encoding, depth: int, width: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A section's matrix as small axes, and the order in which blocks store those."""
-    if name == "codes":
-        return (depth, BLOCK_DEPTH // 8, 4, 2, width, THREADS // 4, 2), _CODE_AXES
-    return (depth, BLOCK_DEPTH // encoding.group, width, QUADS, 2), _SCALE_AXES
+    if name != "codes":
+        # [K blocks, group, N blocks, quad, column] to [.., quad, group, column]: a column a half.
+        return (depth, BLOCK_DEPTH // encoding.group, width, QUADS, 2), (0, 2, 3, 1, 4)
+    # [K blocks, j // slots, slot, thread % 4, half, N blocks, quad, column]
+    # to [K blocks, N blocks, quad, thread % 4, j // slots, column, slot, half].
+    slots = len(places(encoding.element))
+    shape = (depth, BLOCK_DEPTH // 8 // slots, slots, 4, 2, width, QUADS, 2)
+    return shape, (0, 5, 6, 3, 1, 7, 2, 4)
 
 
 def pack_blocks(encoding: Encoding, fields: dict[str, jax.Array]) -> jax.Array:
@@ -41,7 +39,8 @@ def pack_blocks(encoding: Encoding, fields: dict[str, jax.Array]) -> jax.Array:
     k, n = fields["codes"].shape
     depth, width = -(-k // BLOCK_DEPTH), -(-n // BLOCK_COLUMNS)
     packed = []
-    for name, (kind, owners, count) in encoding.sections.items():
+    for name, section in encoding.sections.items():
+        kind, owners, count = section.kind, section.owners, section.words
         shape, axes = _split(name, encoding, depth, width)
         rows = depth * BLOCK_DEPTH // (1 if name == "codes" else encoding.group)
         field = fields[name]
@@ -55,19 +54,24 @@ def pack_blocks(encoding: Encoding, fields: dict[str, jax.Array]) -> jax.Array:
             operator.or_,
             (move_bits(pairs[..., i], range(BITS[kind]), slot) for i, slot in enumerate(slots)),
         )
-        runs = words.reshape(depth, width, owners, -1, vector_width(count)).swapaxes(2, 3)
+        runs = words.reshape(depth, width, owners, -1, section.run).swapaxes(2, 3)
         packed.append(runs.reshape(depth, width, -1))
     return jnp.concatenate(packed, axis=-1)
+
+
+def order_inputs(codes: jax.Array) -> jax.Array:
+    """FP8 rows `[T, K]` in the order of a block's bytes, so that its words need no decoding."""
+    return codes.reshape(len(codes), -1, 2, 8).swapaxes(2, 3).reshape(codes.shape)
 
 
 def unpack_blocks(encoding: Encoding, blocks: jax.Array) -> dict[str, jax.Array]:
     """The inverse of `pack_blocks`, in uint16 and with the padding left on."""
     depth, width, _ = blocks.shape
-    fields, start = {}, 0
-    for name, (kind, owners, count) in encoding.sections.items():
-        runs = blocks[..., start : start + owners * count]
-        start += owners * count
-        words = runs.reshape(depth, width, -1, owners, vector_width(count)).swapaxes(2, 3)
+    fields = {}
+    for name, section in encoding.sections.items():
+        kind, owners, count = section.kind, section.owners, section.words
+        runs = blocks[..., section.start : section.end]
+        words = runs.reshape(depth, width, -1, owners, section.run).swapaxes(2, 3)
         words = words.reshape(depth, width, owners, count)
         pairs = jnp.stack([move_bits(words, slot, range(BITS[kind])) for slot in places(kind)], -1)
         pairs = pairs.reshape(depth, width, owners, -1)

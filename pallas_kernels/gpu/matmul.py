@@ -17,9 +17,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, Encoding
+from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, BLOCK_DEPTH, Encoding
 from pallas_kernels.gpu.tiling import Tiling
-from pallas_kernels.gpu.warpgroup import SLICE_DEPTH, SWIZZLED, Ref, Warpgroup
+from pallas_kernels.gpu.warpgroup import Ref, Warpgroup, swizzled
 
 
 @jax.tree_util.register_dataclass
@@ -31,12 +31,15 @@ class Operand:
         blocks: uint32 `[E, K blocks, N blocks, words]`, from `layout.pack_blocks`.
         factors: float32 `[E]`, or `[E, 64 * N blocks]`.
         bias: float32 `[E, 64 * N blocks]`.
+        block_scales: float32 `[E, K blocks, N blocks]`. Only FP8 rows use them, in place of the
+            scales in the blocks.
     """
 
     blocks: Any
     encoding: Encoding = dataclasses.field(metadata={"static": True})
     factors: Any = None
     bias: Any = None
+    block_scales: Any = None
 
 
 def grouped_matmul(
@@ -44,6 +47,7 @@ def grouped_matmul(
     operands: Sequence[Operand],
     tiles: jax.Array,
     *,
+    x_scales: jax.Array | None = None,
     sources: jax.Array | None,
     n: int,
     out_dtype: Any,
@@ -54,9 +58,10 @@ def grouped_matmul(
     """`epilogue` of the products of rows with each operand. Rows in no tile are left unwritten.
 
     Args:
-        x: bfloat16 `[T, K]`.
+        x: bfloat16 `[T, K]`; or e4m3 in whole blocks, from `layout.order_inputs`.
         operands: One for a plain matmul; gate and up, of one shape, for a gated one.
         tiles: From `schedule`, with at most `tiling.rows` rows in each.
+        x_scales: float32 `[T, K blocks]`, for e4m3.
         sources: int32 `[M]`, the row of `x` that each output row is computed from. None for all
             of them in order.
         n: Columns of the output.
@@ -70,21 +75,26 @@ def grouped_matmul(
     items = (tiles.shape[1] - 1) * pl.cdiv(operands[0].blocks.shape[2], tiling.blocks)
     thread_blocks = min(tiling.thread_blocks, items)
 
-    def body(x: Ref, operands: Any, tiles: Ref, sources: Ref, out: Ref, *ring: Any) -> None:
+    def body(inputs: Any, operands: Any, tiles: Ref, out: Ref, *ring: Any) -> None:
         kernel = _Kernel(operands, tiles, *ring, tiling, thread_blocks, warpgroup)
         warpgroup.await_inputs()
         lax.cond(
             lax.axis_index("warpgroup") == tiling.consumers,
-            functools.partial(kernel.produce, x, sources),
+            functools.partial(kernel.produce, *inputs),
             functools.partial(kernel.consume, out, epilogue),
         )
 
-    stages, rows = tiling.stages, tiling.rows
+    stages, slices = tiling.stages, x.dtype.itemsize
     out = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(shape, out_dtype),
         scratch_types=[
-            plgpu.SMEM((stages, 2, rows, SLICE_DEPTH), jnp.bfloat16, transforms=SWIZZLED),
+            plgpu.SMEM(
+                (stages, slices, tiling.rows, BLOCK_DEPTH // slices),
+                x.dtype,
+                transforms=swizzled(x.dtype),
+            ),
+            None if x_scales is None else plgpu.SMEM((stages, 128), jnp.float32),
             [
                 plgpu.SMEM((stages, tiling.blocks, operand.encoding.block_words), jnp.uint32)
                 for operand in operands
@@ -104,7 +114,7 @@ def grouped_matmul(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
         interpret=warpgroup.interpret,
-    )(x, list(operands), tiles, sources)
+    )((x, x_scales, sources), list(operands), tiles)
     return out[:, :n]
 
 
@@ -129,6 +139,7 @@ class _Kernel:
     operands: Sequence[Operand]
     tiles: Ref
     x_stages: Ref
+    scale_stages: Ref | None
     weight_stages: Sequence[Ref]
     filled: Ref
     emptied: Ref
@@ -136,7 +147,7 @@ class _Kernel:
     thread_blocks: int
     warpgroup: Warpgroup
 
-    def produce(self, x: Ref, sources: Ref | None) -> None:
+    def produce(self, x: Ref, x_scales: Ref | None, sources: Ref | None) -> None:
         self.warpgroup.set_registers(self.tiling, producer=True)
 
         def fill_item(item: _Item, slot: jax.Array) -> jax.Array:
@@ -146,6 +157,8 @@ class _Kernel:
             def fill(step: jax.Array, slot: jax.Array) -> jax.Array:
                 plgpu.barrier_wait(self.emptied.at[slot])
                 self.warpgroup.gather(self.x_stages.at[slot], x, rows, step)
+                if self.scale_stages is not None:
+                    self.warpgroup.gather_scales(self.scale_stages.at[slot], x_scales, rows, step)
                 copies = [
                     (operand.blocks.at[item.expert, step, columns], stages.at[slot])
                     for operand, stages in zip(self.operands, self.weight_stages, strict=True)
@@ -164,16 +177,20 @@ class _Kernel:
         for slot in range(self.tiling.stages):
             plgpu.barrier_arrive(self.emptied.at[slot])
         first = lax.axis_index("warpgroup") * self.tiling.fragments
+        multiply = self._multiply_decoded if self.scale_stages is None else self._multiply_codes
 
-        def compute(rows: int, item: _Item, slot: jax.Array) -> jax.Array:
+        def compute_item(item: _Item, slot: jax.Array) -> jax.Array:
+            heights = self.tiling.heights
             sums, slot = self.warpgroup.accumulate(
                 self.tiling.fragments * len(self.operands),
-                rows,
+                heights,
+                sum(((item.count > rows).astype(jnp.int32) for rows in heights[:-1]), jnp.int32(0)),
                 self._steps,
-                functools.partial(self._multiply_stage, rows, first),
+                functools.partial(multiply, item, first),
                 slot,
             )
             if self.warpgroup.asynchronous:
+                self.warpgroup.fence()
                 plgpu.barrier_arrive(self.emptied.at[self._before(slot)])
             unread = iter(sums)
             for fragment in range(self.tiling.fragments):
@@ -184,22 +201,15 @@ class _Kernel:
                 self.warpgroup.store(out, epilogue(*products), item.start, count, column)
             return slot
 
-        def compute_item(item: _Item, slot: jax.Array) -> jax.Array:
-            heights = self.tiling.heights
-            shortest = sum(((item.count > rows).astype(jnp.int32) for rows in heights[:-1]), 0)
-            return lax.switch(
-                shortest, [functools.partial(compute, r, item) for r in heights], slot
-            )
-
         self._for_each_item(compute_item)
 
-    def _multiply_stage(
-        self, rows: int, first: jax.Array, step: jax.Array, sums: Sequence[Any], slot: jax.Array
+    def _multiply_decoded(
+        self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Any], slot: jax.Array
     ) -> tuple[list[Any], jax.Array]:
         warpgroup, sums = self.warpgroup, list(sums)
         plgpu.barrier_wait(self.filled.at[slot])
         blocks = [
-            (warpgroup.load_block(stages.at[slot, first + i], operand.encoding), operand.encoding)
+            (stages.at[slot, first + i], operand.encoding)
             for i in range(self.tiling.fragments)
             for operand, stages in zip(self.operands, self.weight_stages, strict=True)
         ]
@@ -211,12 +221,35 @@ class _Kernel:
             for i in range(0, len(blocks), together):
                 batch = slice(i, i + together)
                 weights = [warpgroup.decode(*block, half) for block in blocks[batch]]
-                x = self.x_stages.at[slot, half, :rows]
+                x = self.x_stages.at[slot, half, : sums[0].shape[1]]
                 sums[batch] = warpgroup.multiply(sums[batch], weights, x)
                 if warpgroup.asynchronous and half == i == 0:  # The last stage's are now done.
                     plgpu.barrier_arrive(self.emptied.at[self._before(slot)], predicate=step > 0)
         if not warpgroup.asynchronous:
             plgpu.barrier_arrive(self.emptied.at[slot])
+        return sums, self._after(slot)
+
+    def _multiply_codes(
+        self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Any], slot: jax.Array
+    ) -> tuple[list[Any], jax.Array]:
+        def scale(operand: Operand, block: jax.Array) -> jax.Array:
+            scales = operand.block_scales
+            return jnp.float32(1) if scales is None else scales[item.expert, step, block]
+
+        blocks = [
+            (stages.at[slot, first + i], scale(operand, item.block + first + i))
+            for i in range(self.tiling.fragments)
+            for operand, stages in zip(self.operands, self.weight_stages, strict=True)
+        ]
+        plgpu.barrier_wait(self.filled.at[slot])
+        self.warpgroup.fence()
+        x, row_scales = self.x_stages.at[slot, 0, : sums[0].shape[1]], self.scale_stages.at[slot]
+        sums = [
+            self.warpgroup.multiply_codes(total, block, x, row_scales, scale)
+            for total, (block, scale) in zip(sums, blocks, strict=True)
+        ]
+        self.warpgroup.fence()
+        plgpu.barrier_arrive(self.emptied.at[slot])
         return sums, self._after(slot)
 
     def _finish(

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu import compat, ptx
 from pallas_kernels.gpu.encoding import THREADS
 from pallas_kernels.gpu.ptx import Register
-from pallas_kernels.gpu.warpgroup import SWIZZLED, Ref, Warpgroup
+from pallas_kernels.gpu.warpgroup import Ref, Warpgroup, swizzled
 
 _LOAD = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
 _MULTIPLY = (
@@ -69,4 +69,4 @@ class Mma(Warpgroup):
             return sums
 
         returns = [ptx.fragment_type(rows, jnp.float32)] * count
-        return ptx.inline(body, x, *sums, *weights, returns=returns, transforms=SWIZZLED)
+        return ptx.inline(body, x, *sums, *weights, returns=returns, transforms=swizzled(x.dtype))

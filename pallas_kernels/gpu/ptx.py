@@ -75,6 +75,13 @@ def shared_address(ref: ir.Value) -> Register:
     return Register(llvm.ptrtoint(_int(), compat.memref_pointer(ref)))
 
 
+def load_shared(ref: ir.Value, own: Register, offset: int, *, words: int) -> list[Register]:
+    """1, 2 or 4 words from `own + offset` bytes into `ref`."""
+    targets = ", ".join(f"${i}" for i in range(words))
+    code = f"ld.shared{f'.v{words}' if words > 1 else ''}.b32 {{{targets}}}, [${words} + {offset}];"
+    return emit(code, shared_address(ref) + own, results=words)
+
+
 def global_address(ref: ir.Value, *terms: tuple[Register, int]) -> ir.Value:
     """The 64-bit address of `ref`, plus each term's index times its stride in bytes."""
     address = llvm.ptrtoint(_int(64), compat.memref_pointer(ref))
@@ -118,7 +125,7 @@ def fragment_type(width: int, dtype: Any) -> plgpu.ShapeDtypeStruct:
 
 def _to_registers(array: mgpu.FragmentedArray) -> Register | list[Register]:
     if not array.shape:
-        return Register(array.registers.item())
+        return Register(compat.bitcast(array.registers.item(), _int()))
     registers = []
     for vector in array.registers.flat:
         count = mgpu.bitwidth(vector.type) // 32

@@ -71,11 +71,11 @@ class Plan:
     fragments: int
     resident: int
 
-    def fit(self, chip: Chip, encodings: Sequence[Encoding]) -> Tiling:
+    def fit(self, chip: Chip, encodings: Sequence[Encoding], row_bytes: int = 256) -> Tiling:
         """This plan with the deepest ring that `chip` has room for."""
         blocks = self.consumers * self.fragments
         stage = 4 * blocks * sum(e.block_words for e in encodings)
-        stage += 2 * self.heights[-1] * BLOCK_DEPTH
+        stage += self.heights[-1] * row_bytes
         # The driver keeps 1 KiB for each thread block, and every buffer is aligned to as much.
         room = chip.shared_bytes // self.resident - 1024 * (3 + len(encodings))
         return Tiling(
@@ -98,7 +98,7 @@ def choose_heights(rows: int, groups: int) -> tuple[int, ...]:
     return (32, 64, 96, 128)
 
 
-def choose(chip, encodings, heights, width) -> Tiling:
+def choose(chip, encodings, heights, width, row_bytes) -> Tiling:
     n = len(encodings)
     if heights[-1] >= 64:
         plans = [Plan(heights, 2, 2 // n, 1)]
@@ -106,6 +106,6 @@ def choose(chip, encodings, heights, width) -> Tiling:
         plans = [Plan(heights, 1, 2 // n, 2)]
     plans += [Plan(heights, 1, 1, 1)]
     for p in plans:
-        t = p.fit(chip, encodings)
+        t = p.fit(chip, encodings, row_bytes)
         if t.blocks <= width and t.stages >= 2:
             return t

@@ -16,14 +16,22 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.encoding import BLOCK_DEPTH, PAIRS, THREADS, Encoding, decode, vector_width
+from pallas_kernels.gpu.encoding import BLOCK_DEPTH, THREADS, Encoding, decode
 from pallas_kernels.gpu.ptx import Register
 from pallas_kernels.gpu.tiling import Tiling
 
 Ref = Any
-# Activations lie in rows of 64, with each row's 16-byte pieces permuted by `row % 8`.
-SLICE_DEPTH = 64
-SWIZZLED = (plgpu.TilingTransform((8, SLICE_DEPTH)), plgpu.SwizzleTransform(128))
+SLICE_DEPTH = 64  # Inputs in half a block.
+
+
+def swizzled(dtype: Any) -> tuple[Any, ...]:
+    """Activations lie in rows of 128 bytes, whose 16-byte pieces are permuted by `row % 8`."""
+    return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+
+
+def _pieces(x: Ref) -> int:
+    """How many threads share the copy of one row's 128 inputs."""
+    return BLOCK_DEPTH * x.dtype.itemsize // 16
 
 
 class Warpgroup(abc.ABC):
@@ -58,24 +66,42 @@ class Warpgroup(abc.ABC):
         """Comes first in each role."""
 
     def fence(self) -> None:
-        """Comes between a stage's block loads and its first product."""
+        """Orders this warpgroup's shared memory accesses against asynchronous ones."""
 
     def accumulate(
-        self, count: int, rows: int, steps: jax.Array, step: Callable[..., Any], slot: jax.Array
+        self,
+        count: int,
+        heights: Sequence[int],
+        which: jax.Array,
+        steps: jax.Array,
+        step: Callable[..., Any],
+        slot: jax.Array,
     ) -> tuple[list[jax.Array], jax.Array]:
-        """Folds `step(index, sums, slot) -> (sums, slot)`, starting from `count` zero fragments."""
-        zeros = plgpu.layout_cast(jnp.zeros((64, rows), jnp.float32), plgpu.Layout.WGMMA)
-        return lax.fori_loop(
-            jnp.int32(0), steps, lambda index, carry: step(index, *carry), ([zeros] * count, slot)
-        )
+        """Folds `step(index, sums, slot) -> (sums, slot)` from `count` fragments of zeros.
+
+        They are `heights[which]` wide, and come back padded to the last height.
+        """
+
+        def zeros(rows: int) -> jax.Array:
+            return plgpu.layout_cast(jnp.zeros((64, rows), jnp.float32), plgpu.Layout.WGMMA)
+
+        def fold(rows: int) -> tuple[list[jax.Array], jax.Array]:
+            start = [zeros(rows)] * count, slot
+            sums, last = lax.fori_loop(jnp.int32(0), steps, lambda i, at: step(i, *at), start)
+            if unused := heights[-1] - rows:
+                sums = [jnp.concatenate([total, zeros(unused)], axis=1) for total in sums]
+            return sums, last
+
+        return lax.switch(which, [functools.partial(fold, rows) for rows in heights])
 
     def find_rows(
         self, x: Ref, sources: Ref | None, start: jax.Array, count: jax.Array, rows: int
     ) -> Any:
         """A tile's rows of `x`: `sources[start:start + count]` or that range, padded with -1."""
+        passes = range(0, rows, THREADS // _pieces(x))
 
         def body(start: Register, count: Register, sources: Any = None) -> list[Register]:
-            first = ptx.thread() // 16
+            first = ptx.thread() // _pieces(x)
             if sources is None:
                 read, origin = "add.s32 $0, $1, {row}", start + first
             else:
@@ -84,59 +110,48 @@ class Warpgroup(abc.ABC):
             code = ".reg .pred p; setp.gt.s32 p, $2, {row}; mov.b32 $0, -1; @p " + read + ";"
             return [
                 ptx.emit(code.format(row=row), origin, count - first, results=1)[0]
-                for row in range(0, rows, 8)
+                for row in passes
             ]
 
         refs = () if sources is None else (sources,)
-        return ptx.inline(body, start, count, *refs, returns=ptx.words_type(rows // 8))
+        return ptx.inline(body, start, count, *refs, returns=ptx.words_type(len(passes)))
 
     def gather(self, tile: Ref, x: Ref, rows: Any, step: jax.Array) -> None:
         """Starts to copy 128 inputs of those rows of `x` to `tile`, with zeros past K.
 
         A row of -1 keeps what it held, which reaches only outputs that are never stored.
         """
-        k, slice_bytes = x.shape[1], tile.shape[1] * 128
+        k, size, pieces, slice_bytes = x.shape[1], x.dtype.itemsize, _pieces(x), tile.shape[1] * 128
 
         def body(tile: Any, x: Any, rows: list[Register], step: Register) -> None:
-            row, piece = ptx.thread() // 16, ptx.thread() % 16
+            row, piece = ptx.thread() // pieces, ptx.thread() % pieces
             target = ptx.shared_address(tile) + piece // 8 * slice_bytes
-            target += row * 128 + (piece % 8 ^ row) * 16
-            first_input = step * BLOCK_DEPTH + piece * 8
-            source = ptx.global_address(x, (first_input, 2))
+            target += row * 128 + (piece ^ row) % 8 * 16
+            first_input = step * BLOCK_DEPTH + piece * (16 // size)
+            source = ptx.global_address(x, (first_input, size))
             past_end = f"setp.ge.s32 q, $3, {k};" if k % BLOCK_DEPTH else ""
             for i, index in enumerate(rows):
                 ptx.emit(
                     f".reg .pred p, q; .reg .b64 a; setp.ge.s32 p, $2, 0; {past_end} "
-                    f"mad.wide.u32 a, $2, {2 * k}, $1; @p cp.async.cg.shared.global "
-                    f"[$0 + {1024 * i}], [a], 16{', q' if past_end else ''};",
+                    f"mad.wide.u32 a, $2, {size * k}, $1; @p cp.async.cg.shared.global "
+                    f"[$0 + {128 * THREADS // pieces * i}], [a], 16{', q' if past_end else ''};",
                     *(target, source, index, first_input),
                 )
 
-        ptx.inline(body, tile, x, rows, step, transforms=SWIZZLED)
+        ptx.inline(body, tile, x, rows, step, transforms=swizzled(x.dtype))
 
-    def load_block(self, block: Ref, encoding: Encoding) -> Any:
-        """Each thread's words of a block in shared memory."""
+    def decode(self, block: Ref, encoding: Encoding, half: int) -> jax.Array:
+        """The first or the last 64 inputs of a block in shared memory, as a bfloat16 fragment."""
 
         def body(block: Any) -> list[Register]:
-            words, offset = [], 0
-            for _, owners, count in encoding.sections.values():
-                width = vector_width(count)
+            @functools.cache
+            def load(start: int, width: int, owners: int) -> list[Register]:
                 owner = ptx.thread() // (THREADS // owners)
-                address = ptx.shared_address(block) + owner * (4 * width)
-                targets = ", ".join(f"${i}" for i in range(width))
-                load = f"ld.shared{f'.v{width}' if width > 1 else ''}.b32 {{{targets}}}"
-                for _ in range(count // width):
-                    words += ptx.emit(f"{load}, [${width} + {offset}];", address, results=width)
-                    offset += 4 * width * owners
-            return words
+                return ptx.load_shared(block, owner * 4 * width, 4 * start, words=width)
 
-        return ptx.inline(body, block, returns=ptx.words_type(encoding.thread_words))
+            return decode(encoding, half, load, ptx.Arithmetic())
 
-    def decode(self, words: Any, encoding: Encoding, half: int) -> jax.Array:
-        """The first or the last 64 inputs of a block, as a bfloat16 fragment."""
-        pairs = range(half * PAIRS // 2, (half + 1) * PAIRS // 2)
-        body = functools.partial(decode, encoding, pairs=pairs, arithmetic=ptx.Arithmetic())
-        return ptx.inline(body, words, returns=ptx.fragment_type(SLICE_DEPTH, jnp.bfloat16))
+        return ptx.inline(body, block, returns=ptx.fragment_type(SLICE_DEPTH, jnp.bfloat16))
 
     def load_columns(self, values: Ref, column: jax.Array, rows: int) -> jax.Array:
         """64 float32 `values` from `column` on, each repeated along a fragment's row."""

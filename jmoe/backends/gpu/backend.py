@@ -13,7 +13,8 @@ import numpy as np
 from jmoe.backends.gpu import packing
 from jmoe.backends.protocol import Context, Experts, Groups, Problem, Target
 from jmoe.formats.packed import PackedWeights
-from pallas_kernels.gpu import schedule, tiling
+from jmoe.formats.rows import quantize_rows
+from pallas_kernels.gpu import layout, schedule, tiling
 
 if TYPE_CHECKING:
     from pallas_kernels.gpu.warpgroup import Warpgroup
@@ -26,6 +27,7 @@ class GpuBackend(abc.ABC):
     priority: int
     platforms: tuple[str, ...] = ("cuda",)
     layout = "blocks-v1"
+    probe_tokens = (1, 512)
     features = frozenset(
         {"bfloat16 arithmetic", "zero points", "expert scales"}
         | {f"{name} elements" for name in ("bf16", "f16", "e4m3", "e2m1", "int8", "int4", "int2")}
@@ -37,7 +39,7 @@ class GpuBackend(abc.ABC):
     )
 
     @abc.abstractmethod
-    def warpgroup(self) -> "Warpgroup":
+    def warpgroup(self, context: Context) -> "Warpgroup":
         """This architecture's steps."""
 
     def objections(self, problem: Problem, target: Target) -> Iterator[str]:
@@ -143,22 +145,29 @@ class GpuBackend(abc.ABC):
                 encoding=packing.encoding_for(weights.format, weights.k),
                 factors=weights.arrays.get("factors", weights.arrays.get("expert_scales")),
                 bias=None if bias is None else packing.pad_columns(bias),
+                block_scales=weights.arrays.get("block_scales") if context.activations else None,
             )
             for weights, bias in projections
         ]
         chip = tiling.chip_for(context.target.compute_capability or (0, 0))
-        warpgroup = self.warpgroup()
+        warpgroup = self.warpgroup(context)
         if context.interpret:  # So few that each takes several items, as it would at real sizes.
             chip, warpgroup = dataclasses.replace(chip, multiprocessors=1), Interpreted(warpgroup)
         encodings = [operand.encoding for operand in operands]
+        if context.activations:
+            codes, x_scales = quantize_rows(x)
+            x, row_bytes = layout.order_inputs(codes), 128 + 64
+        else:
+            x, x_scales, row_bytes = x.astype(jnp.bfloat16), None, 256
         return grouped_matmul(
-            x.astype(jnp.bfloat16),
+            x,
             operands,
             tiles,
+            x_scales=x_scales,
             sources=sources,
             n=projections[0][0].n,
             out_dtype=out_dtype,
             epilogue=epilogue,
-            tiling=tiling.choose(chip, encodings, heights, operands[0].blocks.shape[2]),
+            tiling=tiling.choose(chip, encodings, heights, operands[0].blocks.shape[2], row_bytes),
             warpgroup=warpgroup,
         )

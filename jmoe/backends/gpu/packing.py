@@ -3,6 +3,7 @@
 blocks         Codes, with the scales and zero points that vary along K, for each column.
 factors        float32 scales that do not vary along K, applied after the matmul.
 scales         The portable scales, where the blocks do not hold them exactly.
+    block_scales   One float32 for each block, for FP8 activations, if one scale covers a block.
 """
 
 import math
@@ -29,6 +30,12 @@ def encoding_for(format: Format, k: int) -> Encoding:
         scale="bf16" if format.scale == "f32" else format.scale,
         zero_points=format.zero_points,
     )
+
+
+def has_block_scales(format: Format) -> bool:
+    """Whether `format` is FP8 with scales that each cover whole blocks of the kernel's."""
+    whole = (format.block_k or 1) % BLOCK_DEPTH == (format.block_n or 1) % BLOCK_COLUMNS == 0
+    return format.element == "e4m3" and whole
 
 
 def pad_columns(values: jax.Array) -> jax.Array:
@@ -69,6 +76,12 @@ def pack(weights: PackedWeights) -> Arrays:
         packed["scales"] = weights.arrays["scales"]
     if format.expert_scale:
         packed["expert_scales"] = weights.arrays["expert_scales"]
+    if encoding.scale and has_block_scales(format):
+        depth, width = packed["blocks"].shape[1:3]
+        scales = decode_scales(weights.arrays["scales"], format).repeat(along_k, axis=1)
+        packed["block_scales"] = scales.repeat(-(-along_n // BLOCK_COLUMNS), axis=2)[
+            :, :depth, :width
+        ]
     if format.is_quantized and encoding.scale is None:
         factors = decode_scales(weights.arrays["scales"][:, 0], format)
         if format.expert_scale:

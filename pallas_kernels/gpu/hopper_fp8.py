@@ -1,0 +1,91 @@
+"""The grouped matmul's steps for FP8 rows times FP8 weights, on sm90. Nothing is decoded.
+
+The tensor cores add FP8 products with few bits, so each 128 inputs start from zero, and are then
+scaled and added in float32.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.encoding import THREADS
+from pallas_kernels.gpu.hopper import Hopper
+from pallas_kernels.gpu.ptx import Register
+from pallas_kernels.gpu.warpgroup import Ref, Warpgroup, swizzled
+
+# The high word of a shared memory descriptor: 128-byte swizzle, and 1024 bytes for each 8 rows.
+_DESCRIPTOR = 1 << 30 | 1024 >> 4
+
+
+def _product(rows: int) -> str:
+    """PTX for one block: `rows / 2` results, from 16 words of codes and a descriptor's low word."""
+    results = rows // 2
+    sums = ", ".join(f"${i}" for i in range(results))
+    code = ".reg .b32 low; .reg .b64 d<4>; "
+    for step in range(4):
+        code += (
+            f"add.s32 low, ${results + 16}, {2 * step}; mov.b64 d{step}, {{low, {_DESCRIPTOR}}}; "
+        )
+    code += "wgmma.fence.sync.aligned; "
+    for step in range(4):
+        codes = ", ".join(f"${results + 4 * step + i}" for i in range(4))
+        code += (
+            f"wgmma.mma_async.sync.aligned.m64n{rows}k32.f32.e4m3.e4m3 "
+            f"{{{sums}}}, {{{codes}}}, d{step}, {int(step > 0)}, 1, 1; "
+        )
+    return code + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+
+
+class HopperFp8(Hopper):
+    name = "hopper_fp8"
+    asynchronous = False
+    accumulate = Warpgroup.accumulate
+
+    def gather_scales(self, target: Ref, scales: Ref, rows: Any, step: jax.Array) -> None:
+        """Starts to copy `scales[rows, step]`. Of a row's 8 threads, the i-th takes pass i."""
+        stride = 4 * scales.shape[1]
+
+        def body(target: Any, scales: Any, rows: list[Register], step: Register) -> None:
+            first, own = ptx.thread() // 8, ptx.thread() % 8
+            row: Any = -1
+            for i, index in enumerate(rows):
+                code = f".reg .pred p; setp.eq.s32 p, $1, {i}; selp.b32 $0, $2, $3, p;"
+                [row] = ptx.emit(code, own, index, row, results=1, pure=True)
+            ptx.emit(
+                f".reg .pred p; .reg .b64 a; setp.ge.s32 p, $2, 0; mad.wide.u32 a, $2, {stride}, $1; "
+                "@p cp.async.ca.shared.global [$0], [a], 4;",
+                ptx.shared_address(target) + (own * 16 + first) * 4,
+                ptx.global_address(scales, (step, 4)),
+                row,
+            )
+
+        ptx.inline(body, target, scales, rows, step)
+
+    def multiply_codes(
+        self, total: jax.Array, block: Ref, x: Ref, row_scales: Ref, scale: jax.Array
+    ) -> jax.Array:
+        """`total + codes @ x.T * row_scales * scale`, over a whole block."""
+        rows = x.shape[0]
+
+        def body(
+            x: Any, total: list[Register], block: Any, row_scales: Any, scale: Register
+        ) -> list[Register]:
+            codes = []
+            for run in range(4):
+                codes += ptx.load_shared(block, ptx.thread() * 16, 16 * THREADS * run, words=4)
+            descriptor = ptx.shared_address(x) >> 4 & 0x3FFF
+            products = ptx.emit(_product(rows), *codes, descriptor, results=rows // 2)
+            for group in range(rows // 8):
+                pair = ptx.load_shared(row_scales, ptx.thread() % 4 * 8, 32 * group, words=2)
+                for i, row_scale in enumerate(pair):
+                    [both] = ptx.emit("mul.f32 $0, $1, $2;", row_scale, scale, results=1, pure=True)
+                    for at in (4 * group + i, 4 * group + 2 + i):
+                        operands = products[at], both, total[at]
+                        [total[at]] = ptx.emit("fma.rn.f32 $0, $1, $2, $3;", *operands, results=1)
+            return total
+
+        returns = ptx.fragment_type(rows, jnp.float32)
+        arguments = x, total, block, row_scales, scale
+        return ptx.inline(body, *arguments, returns=returns, transforms=swizzled(x.dtype))
