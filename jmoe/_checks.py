@@ -18,8 +18,8 @@ def check_count(name: str, value: Any) -> None:
 
 def check_type(name: str, value: Any, *kinds: type | None) -> None:
     if not any(value is None if kind is None else isinstance(value, kind) for kind in kinds):
-        wanted = " or ".join("None" if kind is None else f"a {kind.__name__}" for kind in kinds)
-        raise TypeError(f"{name} is {value!r}; it should be {wanted}")
+        wanted = " or ".join("None" if kind is None else kind.__name__ for kind in kinds)
+        raise TypeError(f"{name} is {value!r}; its type should be {wanted}")
 
 
 def check_shape(name: str, shape: tuple[int, ...], **axes: int | None) -> None:

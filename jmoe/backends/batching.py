@@ -58,12 +58,13 @@ def fold_vmap(
     @folding.def_vmap
     def rule(size: int, batched: Any, rows: Any, shared: Any) -> tuple[jax.Array, bool]:
         if size == 0 or any(jax.tree.leaves(batched[1])):
+            arguments, mapped = (rows, shared), tuple(batched)
 
-            def one(index: jax.Array) -> jax.Array:
-                pick = lambda array, mapped: array[index] if mapped else array  # noqa: E731
-                return folding(*jax.tree.map(pick, (rows, shared), tuple(batched)))
+            def one(sliced: Any) -> jax.Array:
+                return folding(*jax.tree.map(lambda a, s: a if s is None else s, arguments, sliced))
 
-            return jax.lax.map(one, jnp.arange(size)), True
+            slices = jax.tree.map(lambda a, m: a if m else None, arguments, mapped)
+            return jax.lax.map(one, slices), True
 
         def fold(array: jax.Array, mapped: bool) -> jax.Array:
             if not mapped:

@@ -1,8 +1,8 @@
 """Every call into a backend: what is the same for all of them is done here, once."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,8 +34,9 @@ class Runner:
         return hash((id(self.backend), self.context))
 
     def __eq__(self, other: object) -> bool:
-        same_backend = isinstance(other, Runner) and other.backend is self.backend
-        return same_backend and other.context == self.context  # type: ignore[attr-defined]
+        if not isinstance(other, Runner):
+            return NotImplemented
+        return other.backend is self.backend and other.context == self.context
 
     def fuses(self, experts: Experts) -> bool:
         """Whether the backend's own `run_experts` supports everything that `experts` uses."""
@@ -49,7 +50,7 @@ class Runner:
         return composed_scratch_bytes(experts, top_k)
 
 
-@functools.partial(jax.jit, static_argnames="out_dtype")
+@partial(jax.jit, static_argnames="out_dtype")
 def multiply_groups(
     runner: Runner, x: jax.Array, weights: PackedWeights, groups: Groups, out_dtype: np.dtype
 ) -> jax.Array:
@@ -92,8 +93,8 @@ def run_experts(
     """
     if expert_ids.size == 0:
         return jnp.zeros_like(x)
-    composed = functools.partial(run_composed, runner.backend)
-    run = runner.backend.run_experts if runner.fuses(experts) else composed  # type: ignore[attr-defined]
+    backend: Any = runner.backend
+    run: Any = backend.run_experts if runner.fuses(experts) else partial(run_composed, backend)
 
     def compute(tokens: tuple[jax.Array, ...], experts: Experts) -> jax.Array:
         return in_chunks(
@@ -112,7 +113,7 @@ def repack(runner: Runner, weights: PackedWeights, *, undo: bool = False) -> Pac
     return dataclasses.replace(weights, arrays=_repack(runner, weights, undo))
 
 
-@functools.partial(jax.jit, static_argnames="undo")
+@partial(jax.jit, static_argnames="undo")
 def _repack(runner: Runner, weights: PackedWeights, undo: bool) -> dict[str, jax.Array]:
     convert = runner.backend.unpack if undo else runner.backend.pack
     return convert(weights, runner.context.target)

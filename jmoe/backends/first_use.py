@@ -5,6 +5,8 @@ subnormal or run inline code differently. So it runs once beside `xla`, on a few
 """
 
 import concurrent.futures
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import warnings
@@ -28,6 +30,18 @@ _EXPERTS = 4
 _TOP_K = 2
 _TOKENS = (1, 512)  # A decode form and a prefill form, unless a backend gives `probe_tokens`.
 _TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-4}  # For the worst row or column, not the mean.
+
+_suspended = contextvars.ContextVar("suspended", default=False)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Leaves kernels unchecked, for the conformance suite, which must see how they fail."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +67,7 @@ def choose_checked(
     With `experts`, of which no array is read, what is checked is such a layer's `run_experts`.
     """
     device = attached_device()
-    if interpret or target != target_of(device):
+    if interpret or _suspended.get() or target != target_of(device):
         return choose(problem, target, backend, interpret=interpret)
     probe = _Probe(problem=problem)
     if experts is not None:

@@ -56,7 +56,7 @@ def target_of(device: jax.Device) -> Target:
         # Both vendors call their platform "gpu". AMD's capability reads "gfx942", NVIDIA's "9.0".
         capability = str(getattr(device, "compute_capability", ""))
         if capability.startswith("gfx") or "rocm" in device.client.platform_version.lower():
-            platform, model = "rocm", capability.partition(":")[0] or model
+            platform, model = "rocm", capability.partition(":")[0] if "gfx" in capability else model
         elif re.fullmatch(r"\d+\.\d", capability):
             platform, model = "cuda", f"sm{capability.replace('.', '')}"
     return parse_target(f"{platform}-{model}")

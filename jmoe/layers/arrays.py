@@ -1,6 +1,7 @@
 """The named arrays that make up a layer: which a config needs, checking them, and drawing them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,8 @@ def array_axes(config: MoEConfig) -> dict[str, dict[str, int]]:
     for name, matrix in matrices(config.intermediate_size).items():
         axes[name] = experts | matrix
         if config.expert_bias:
-            axes[f"{name}_bias"] = experts | dict([matrix.copy().popitem()])
+            _, (output, size) = matrix.items()
+            axes[f"{name}_bias"] = experts | {output: size}
     if shared := config.shared_expert:
         for name, matrix in matrices(shared.intermediate_size).items():
             axes[f"shared_{name}"] = {"experts": 1} | matrix
@@ -49,15 +51,13 @@ def random_arrays(config: MoEConfig, rngs: nnx.Rngs) -> dict[str, jax.Array]:
     return {name: draw(name, tuple(axes.values())) for name, axes in array_axes(config).items()}
 
 
+@functools.partial(jax.jit, static_argnames="shape")
 def _normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     def matrix(key: jax.Array) -> jax.Array:
         return jax.random.normal(key, shape[-2:], jnp.float32) * shape[-2:][0] ** -0.5
 
     # Drawing a whole stack at once would take several times its size.
     return jax.lax.map(matrix, jax.random.split(key, shape[0])) if len(shape) == 3 else matrix(key)
-
-
-_normal = jax.jit(_normal, static_argnames="shape")
 
 
 def checked_arrays(config: MoEConfig, given: Mapping[str, Any]) -> tuple[MoEConfig, dict[str, Any]]:

@@ -98,9 +98,10 @@ class ExpertSet(nnx.Module):
 
     def _experts(self, config: MoEConfig) -> Experts:
         packed = {name: w.packed for name, w in self.projections().items()}
-        fields: dict[str, Any] = {"gate": None, "first_expert": np.int32(0)}
+        fields: dict[str, Any] = {"gate": None, **self.arrays(), **packed}
         return Experts(
-            **(fields | self.arrays() | packed),
+            **fields,
+            first_expert=np.int32(0),  # type: ignore[arg-type]
             count=1 if self.shared else config.num_experts,
             activation=config.activation,
             weight_on_input=config.routing.weight_on_input and not self.shared,

@@ -82,12 +82,11 @@ def choose_experts(config: MoEConfig, routing: dict[str, jax.Array], x: jax.Arra
 def _scratch_bytes(layer: Layer, top_k: int) -> int:
     """For each token: the experts' own scratch, a chunk's rows in and out, and routing."""
     total = 8 * layer.config.hidden_size + 16 * layer.config.num_experts
-    for (runner, experts), k in (
-        (layer.routed, top_k),
-        *([(layer.shared, 1)] if layer.shared else []),
-    ):
-        total += runner.scratch_bytes(experts, k)
-    return total
+    if layer.shared:
+        runner, experts = layer.shared
+        total += runner.scratch_bytes(experts, 1)
+    runner, experts = layer.routed
+    return total + runner.scratch_bytes(experts, top_k)
 
 
 def _shared_expert(layer: Layer, x: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """The Mixture-of-Experts layer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -217,13 +217,13 @@ class MoE(LayerState):
         backend = self._backend(backend)
 
         def convert(experts: ExpertSet) -> ExpertSet:
-            projections = {
+            projections: Mapping[str, Any] = {
                 name: _convert(name, weights, formats[name], method)
                 for name, weights in experts.projections().items()
             }
             if experts.shared:
-                projections = thaw(projections)  # type: ignore[assignment]
-            experts = ExpertSet(experts.arrays() | projections, shared=experts.shared)
+                projections = thaw(projections)
+            experts = ExpertSet({**experts.arrays(), **projections}, shared=experts.shared)
             if experts.is_float:
                 return experts
             return experts.prepare(self.config, target, backend, bool(before and before.interpret))
@@ -272,7 +272,7 @@ class MoE(LayerState):
         _checks.check_shape("x", x.shape, tokens=None, hidden_size=self.config.hidden_size)
         return x
 
-    def _with(self, change: Any) -> "MoE":
+    def _with(self, change: Callable[[ExpertSet], ExpertSet]) -> "MoE":
         """A new layer, with `change` applied to the routed experts and to the shared one."""
         experts, shared = change(self.experts), change(self.shared) if self.shared else None
         parts = Parts(routing=self._routing(), experts=experts, shared=shared, notes=self.notes)
