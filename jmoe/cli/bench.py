@@ -11,13 +11,13 @@ import typer
 
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_device, attached_target
+from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console
 from jmoe.cli.shapes import SHAPES, FormatsOption, canonical_formats, shape_config
 from jmoe.cli.subjects import CheckpointSubject, RandomSubject, Subject, free_memory
 from jmoe.cli.timing import PROBE_TOKENS, Stopwatch, calls_per_batch
 from jmoe.layers.experts import ExpertSet
 
-FORMATS = ("bf16", "fp8", "nvfp4", "int4")
 TOKENS = (1, 16, 512)
 
 
@@ -44,28 +44,17 @@ def bench(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Measure one layer's size, error and speed in each format."""
-    formats, counts = canonical_formats(quantize or FORMATS), list(dict.fromkeys(tokens or TOKENS))
+    asked, counts = canonical_formats(quantize or ()), list(dict.fromkeys(tokens or TOKENS))
     requested_backends(backend)  # A bad name fails now, not after a download.
-    subject: Subject
-    if model.lower() in SHAPES:
-        if layer is not None:
-            raise ValueError(
-                f"--layer is for checkpoints, and {model} is a shape of random weights"
-            )
-        config = shape_config(model)
-        subject = RandomSubject(config, formats, _free_for_weights(config.hidden_size, counts))
-    else:
-        subject = checkpoint = _load(model, layer)
-        _free_for_weights(checkpoint.config.hidden_size, counts)
-        if checkpoint.is_quantized and not quantize:
-            formats = [checkpoint.format]
-
+    subject = _subject(model, layer, asked, counts)
     rows = []
-    with console.progress("Computing the reference", len(formats) * (len(counts) + 1)) as bar:
+    with console.progress(
+        "Computing the reference", len(subject.formats) * (len(counts) + 1)
+    ) as bar:
         shape = (PROBE_TOKENS, subject.config.hidden_size)
         probe = jnp.asarray(np.random.default_rng(0).standard_normal(shape).astype(jnp.bfloat16))
         expected = np.asarray(subject.expected(probe))
-        for format in formats:
+        for format in subject.formats:
             rows += _measure(subject, format, backend, counts, probe, expected, bar)
 
     config = subject.config
@@ -82,15 +71,20 @@ def bench(
     (console.print_json if as_json else _print)(report)
 
 
-def _load(model: str, layer: int | None) -> CheckpointSubject:
-    from jmoe.checkpoints import load_layer
-
+def _subject(model: str, layer: int | None, formats: list[str], counts: list[int]) -> Subject:
+    if model.lower() in SHAPES:
+        if layer is not None:
+            raise ValueError(f"--layer is for checkpoints, and {model} is a shape")
+        config = shape_config(model)
+        return RandomSubject(config, formats, _free_for_weights(config.hidden_size, counts))
     if "/" not in model and not os.path.exists(model):
         raise ValueError(
             f"MODEL is {model!r}; it should be a folder, a hub id such as owner/name, or one of "
             f"the shapes {', '.join(SHAPES)}"
         )
-    return CheckpointSubject(load_layer(model, layer=layer or 0, backend="xla"))
+    checkpoint = Checkpoint(model)
+    free = _free_for_weights(checkpoint.config.hidden_size, counts)
+    return CheckpointSubject(model, checkpoint, layer, formats, free)
 
 
 def _free_for_weights(hidden_size: int, counts: list[int]) -> int:

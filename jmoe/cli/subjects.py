@@ -12,15 +12,18 @@ import numpy as np
 from flax import nnx
 
 from jmoe.backends.targets import attached_device
+from jmoe.checkpoints import load_layer
+from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console
-from jmoe.formats.packed import PackedWeights, portable_shapes
-from jmoe.formats.spec import parse_format
+from jmoe.formats.packed import portable_shapes
+from jmoe.formats.spec import Format, parse_format
 from jmoe.layers.config import MoEConfig, projection_shapes
 from jmoe.layers.experts import BIASES, PROJECTIONS
 from jmoe.layers.forward import choose_experts
 from jmoe.layers.moe import MoE
 from jmoe.routing import Routing
 
+DEFAULT_FORMATS = ("bf16", "fp8", "nvfp4", "int4")
 #: A random layer repeats as many different experts as have this many weights, and at least one.
 DISTINCT_WEIGHTS = 2**23
 #: Left free for the compiler, the scratch of a call, and copies of a small layer.
@@ -31,6 +34,7 @@ class Subject(Protocol):
     """One layer, in any format."""
 
     config: MoEConfig
+    formats: list[str]
     notes: list[str]
 
     def layer(self, format: str, backend: str | None) -> MoE: ...
@@ -54,30 +58,34 @@ def free_memory() -> int:
     return min(limits)
 
 
-def expert_bytes(config: MoEConfig, format: str) -> int:
+def expert_bytes(config: MoEConfig, format: str | Format) -> int:
     """The size of one routed expert."""
-    record = parse_format(format)
     return sum(
-        PackedWeights(portable_shapes(record, (1, k, n)), record, k, n).nbytes  # type: ignore[arg-type]
+        array.size * array.dtype.itemsize
         for k, n in projection_shapes(config, config.intermediate_size).values()
+        for array in portable_shapes(parse_format(format), (1, k, n)).values()
     )
+
+
+def _needed(config: MoEConfig, size: int, copies: int) -> int:
+    """Bytes for some copies of a layer of `size` bytes an expert, with a quarter to spare."""
+    quantizing = 4 * expert_bytes(config, "f32")
+    return (RESERVE_BYTES + quantizing + copies * config.num_experts * size) * 5 // 4
 
 
 def _fit(config: MoEConfig, formats: list[str], free: int) -> MoEConfig:
     """`config`, with its experts halved until a layer and its repacked copy fit in `free` bytes."""
     largest = max(formats, key=lambda format: expert_bytes(config, format))
-    fixed = RESERVE_BYTES + 4 * expert_bytes(config, "f32")  # The originals, being quantized.
     limit = config.routing.group_limit
     fewest = config.top_k * limit.groups // limit.keep if limit else config.top_k
-    experts = config.num_experts
-    while (needed := fixed + 2 * experts * expert_bytes(config, largest)) > 0.8 * free:
-        if experts // 2 < fewest:
+    while (needed := _needed(config, expert_bytes(config, largest), copies=2)) > free:
+        if (experts := config.num_experts) // 2 < fewest:
             raise ValueError(
                 f"even {experts} experts of this shape need {console.size(needed)} in {largest}, "
-                f"and the device has {console.size(max(free, 0))} free for them"
+                f"and the device has {console.size(free)} free for them"
             )
-        experts //= 2
-    return dataclasses.replace(config, num_experts=experts)
+        config = dataclasses.replace(config, num_experts=experts // 2)
+    return config
 
 
 class RandomSubject:
@@ -87,11 +95,12 @@ class RandomSubject:
     """
 
     def __init__(self, config: MoEConfig, formats: list[str], free: int) -> None:
-        self.config = _fit(config, formats, free)
+        self.formats = formats or list(DEFAULT_FORMATS)
+        self.config = _fit(config, self.formats, free)
         self.notes = []
         if self.config != config:
             self.notes.append(
-                f"Only {self.config.num_experts} of the model's {config.num_experts} experts are "
+                f"only {self.config.num_experts} of the model's {config.num_experts} experts are "
                 f"used, to fit in {console.size(free)} of free memory"
             )
         distinct = np.clip(DISTINCT_WEIGHTS // (expert_bytes(config, "f32") // 4), 1, 8)
@@ -128,20 +137,30 @@ def _repeat(arrays: Any, source: jax.Array) -> Any:
 
 
 class CheckpointSubject:
-    """One layer of a checkpoint."""
+    """One layer of a checkpoint. Unless formats are asked for, a quantized one runs as it is."""
 
-    def __init__(self, loaded: MoE) -> None:
-        self._loaded = loaded.portable()
-        self.config = loaded.config
-        self.notes = list(loaded.notes.lines)
-        formats = dict.fromkeys(w.format for w in loaded.experts.projections().values())
-        self.format = "/".join(formats)
-        self.is_quantized = any(parse_format(format).is_quantized for format in formats)
-        if self.is_quantized:
-            self.notes.append(f"The checkpoint is in {self.format}, so errors are against that")
+    def __init__(
+        self, model: str, checkpoint: Checkpoint, layer: int | None, formats: list[str], free: int
+    ) -> None:
+        layer = checkpoint.moe_layers[0] if layer is None else layer
+        stored = checkpoint.block(layer).experts["down"][0].format
+        self.formats = formats or ([] if stored.is_quantized else list(DEFAULT_FORMATS))
+        size = max(expert_bytes(checkpoint.config, format) for format in [stored, *self.formats])
+        if (needed := _needed(checkpoint.config, size, copies=3)) > free:
+            raise ValueError(
+                f"layer {layer} of {model} needs about {console.size(needed)}, and the device has "
+                f"{console.size(free)} free; a built-in shape is cut down to fit"
+            )
+        loaded = load_layer(model, layer=layer, backend="xla")
+        self._loaded, self.config = loaded.portable(), loaded.config
+        self._shipped = "/".join(
+            dict.fromkeys(weights.format for weights in loaded.experts.projections().values())
+        )
+        self.formats = self.formats or [self._shipped]
+        self.notes = [f"this is layer {layer}, stored in {self._shipped}", *loaded.notes.lines]
 
     def layer(self, format: str, backend: str | None) -> MoE:
-        if format == self.format:
+        if format == self._shipped:
             return self._loaded.prepare(backend=backend)
         return self._loaded.quantize(format, backend=backend)
 

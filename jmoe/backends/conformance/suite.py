@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from jmoe._checks import compute_dtype
-from jmoe.backends import registry
+from jmoe.backends import first_use, registry
 from jmoe.backends.conformance import layer_cases, matmul_cases, program_cases  # noqa: F401
 from jmoe.backends.conformance.case import CASES, Case, Scope
 from jmoe.backends.conformance.trial import Declined, Programs, Trial
@@ -127,7 +127,12 @@ def _run(case: Case, trial: Trial) -> Result:
     trial = dataclasses.replace(trial, rng=np.random.default_rng(zlib.crc32(case.name.encode())))
     watch = getattr(trial.backend, "interpreter_faults", None) if trial.interpret else None
     try:
-        with (watch or contextlib.nullcontext)(), np.errstate(invalid="ignore"):
+        # The first-use check would refuse a faulty backend before a case could say what is wrong.
+        with (
+            first_use.suspended(),
+            (watch or contextlib.nullcontext)(),
+            np.errstate(invalid="ignore"),
+        ):
             error = case.run(trial)
     except Declined as reasons:
         return dataclasses.replace(result, status="declined", detail=str(reasons))

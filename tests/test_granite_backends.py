@@ -1,0 +1,48 @@
+"""A real layer gives one answer on every backend."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jmoe
+from jmoe.backends.conformance.case import compare
+from jmoe.backends.registry import get_backend
+
+pytestmark = pytest.mark.slow
+needs_new_jax = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2"
+)
+
+
+@functools.cache
+def granite():
+    return jmoe.load_layer("ibm-granite/granite-3.1-1b-a400m-instruct", layer=0)
+
+
+@functools.cache
+def tokens():
+    """Three that differ only where the router is blind: interpreting each expert takes seconds."""
+    x = np.random.default_rng(0).standard_normal((3, 1024))
+    seen, _ = np.linalg.qr(np.asarray(granite().weights()["router"]).astype(np.float64))
+    return jnp.asarray(x + (x[0] - x) @ seen @ seen.T, jnp.bfloat16)
+
+
+@pytest.fixture(scope="module", params=["fp8", "nvfp4", "int4"])
+def quantized(request):
+    layer = granite().quantize(request.param, method="nearest", backend="xla")
+    return layer, np.asarray(layer(tokens())).astype(np.float64)
+
+
+@pytest.mark.parametrize(
+    ("backend", "target"),
+    [pytest.param("pallas-hopper", "cuda-sm90", marks=needs_new_jax), ("pallas-tpu", "tpu-v6e")],
+)
+def test_an_interpreted_kernel_agrees_with_xla(quantized, backend, target):
+    layer, expected = quantized
+    with get_backend(backend).interpreter_faults():
+        y = np.asarray(layer.prepare(target=target, backend=backend, interpret=True)(tokens()))
+    assert np.linalg.norm(expected) > 0
+    assert compare(y, expected, 1e-2) <= 1e-2
