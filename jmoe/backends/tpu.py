@@ -116,9 +116,8 @@ class TpuBackend:
         # Choice-major, so that the sum over choices is over the leading axis. Sorts and comparisons
         # stand in for scatters, which a TPU runs one element at a time.
         ids, weights = expert_ids.T.reshape(-1), expert_weights.T.reshape(-1, 1)
-        slots = jnp.arange(m, dtype=jnp.int32)
-        order = jax.lax.sort((ids, slots), num_keys=1)[1]
-        places = jax.lax.sort((order, slots), num_keys=1)[1]
+        order = _argsort(ids, count + 1)
+        places = _argsort(order, m)
         edges = jnp.arange(count + 1, dtype=jnp.int32)
         bounds = jnp.sum(ids[None, :] < edges[:, None], axis=1, dtype=jnp.int32)
         schedule = make_schedule(bounds, experts.first_expert, m)
@@ -178,6 +177,14 @@ def _recode(fields: jax.Array, name: str, format: Format) -> jax.Array:
 
 def _kernel_dtype(wanted: np.dtype) -> DTypeLike:
     return jnp.bfloat16 if wanted == jnp.bfloat16 else jnp.float32
+
+
+def _argsort(keys: jax.Array, limit: int) -> jax.Array:
+    """Of keys below `limit`. Where a key and its index fit one word, only that word is sorted."""
+    indices = jnp.arange(len(keys), dtype=jnp.int32)
+    if limit * len(keys) >= 2**31:
+        return jax.lax.sort((keys, indices), num_keys=1, is_stable=False)[1]
+    return jax.lax.sort(keys * len(keys) + indices, is_stable=False) % len(keys)
 
 
 def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.tpu.chips import SUBLANES, Chip, round_up
-from pallas_kernels.tpu.decoders import code_decoder
+from pallas_kernels.tpu.decoders import CHUNK, code_decoder
 from pallas_kernels.tpu.layout import Encoding
 
 _EXACT_IN_BF16 = ("bf16", "e4m3", "e8m0")
@@ -40,28 +40,41 @@ def tile_product(
     """
     decoders = encoding.decoders(chip)
     decoder = code_decoder(encoding.element, chip, for_mxu=scale_after)
-    weights = decoder.decode(refs["codes"][...])
-    if encoding.scale is None:
-        return _dot(x, weights), decoder.gain
+    fills_registers = chip.bf16_arithmetic and encoding.group % (2 * SUBLANES) == 0
+    dtype = jnp.bfloat16 if fills_registers else jnp.float32
 
     def decoded(name: str) -> jax.Array:
         return decoders[name].decode(refs[name][...]).astype(jnp.float32)
 
-    fills_registers = chip.bf16_arithmetic and encoding.group % (2 * SUBLANES) == 0
-    dtype = jnp.bfloat16 if fills_registers else jnp.float32
+    gain, zeros, before, after = decoder.gain, None, None, None
     if encoding.zero_points:  # Differences are integers below 256, which bfloat16 holds.
         zeros = (decoded("zero_points") - 2 ** (decoder.bits - 1)) * (1 / decoder.gain)
-        weights = weights.astype(dtype) - _spread(zeros, scratch["zero_points"], encoding, dtype)
-    scales = decoded("scales")
-    gain = decoder.gain * decoders["scales"].gain
-    if scale_after:
-        groups = (slice(at, at + encoding.group) for at in range(0, x.shape[1], encoding.group))
-        parts = (_dot(x[:, g], weights[g]) * scales[i : i + 1] for i, g in enumerate(groups))
-        return functools.reduce(operator.add, parts), gain
-    if encoding.scale not in _EXACT_IN_BF16:
-        dtype = jnp.float32
-    weights = weights.astype(dtype) * _spread(scales, scratch["scales"], encoding, dtype)
-    return _dot(x, weights), gain
+        zeros = _spread(zeros, scratch["zero_points"], encoding, dtype)
+    if encoding.scale:
+        gain *= decoders["scales"].gain
+        if scale_after:
+            after = decoded("scales")
+        else:
+            exact = dtype if encoding.scale in _EXACT_IN_BF16 else jnp.float32
+            before = _spread(decoded("scales"), scratch["scales"], encoding, exact)
+
+    words = refs["codes"][...]
+
+    def part(start: int, stop: int) -> jax.Array:
+        weights = decoder.decode(words[start * decoder.bits // 32 : stop * decoder.bits // 32])
+        if zeros is not None:
+            weights = weights.astype(zeros.dtype) - zeros[start:stop]
+        if before is not None:
+            weights = weights.astype(before.dtype) * before[start:stop]
+        product = _dot(x[:, start:stop], weights)
+        group = start // encoding.group
+        return product if after is None else product * after[group : group + 1]
+
+    depth = encoding.group if scale_after else encoding.padded_k
+    if not chip.narrow_types:  # Given a whole tile, the compiler would spill all of it as float32.
+        depth = CHUNK
+    parts = (part(start, start + depth) for start in range(0, encoding.padded_k, depth))
+    return functools.reduce(operator.add, parts), gain
 
 
 def _dot(x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -72,7 +85,7 @@ def _dot(x: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _spread(values: jax.Array, scratch: Any, encoding: Encoding, dtype: DTypeLike) -> jax.Array:
-    """float32 `[groups or more, columns]` to `[K, columns]`, each row repeated over its group.
+    """Repeats each row of float32 `values` over its group: `[K or more, columns]` in `dtype`.
 
     The rows go through memory: a load can repeat one over the sublanes for nothing, while doing so
     in registers takes a vector operation each. bfloat16 is spread two rows to a word:
@@ -91,4 +104,4 @@ def _spread(values: jax.Array, scratch: Any, encoding: Encoding, dtype: DTypeLik
     sublanes = range(min(encoding.groups, SUBLANES))
     rows = [jnp.broadcast_to(scratch[:, i : i + 1, :], shape) for i in sublanes]
     spread = jnp.concatenate(rows, axis=1).reshape(-1, columns)
-    return pltpu.bitcast(spread, dtype)[: encoding.padded_k]
+    return pltpu.bitcast(spread, dtype)

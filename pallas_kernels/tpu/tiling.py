@@ -10,8 +10,8 @@ from pallas_kernels.tpu.layout import Encoding
 
 # Activations and results move in slabs of this many rows: one register of bfloat16.
 SLAB = 16
-# The compiler unrolls a whole tile, so its weights bound the code size and the compile time.
-_DECODE_WEIGHTS, _PREFILL_WEIGHTS = 4 << 20, 8 << 20
+# The fixed cost of a grid step, as the weights that could be multiplied in that time.
+_STEP_WEIGHTS = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,17 +32,8 @@ def vmem_limit(chip: Chip) -> int:
 
 
 def fits_at_all(encodings: Sequence[Encoding], chip: Chip) -> bool:
-    return _fits(Tiles(rows=(SLAB,), columns=LANES), encodings, chip)
-
-
-def _fits(tiles: Tiles, encodings: Sequence[Encoding], chip: Chip) -> bool:
-    """Whether the buffers, with room for what the compiler spills, fit in VMEM."""
-    rows, k = tiles.rows[-1], encodings[0].padded_k
-    # In words for each column: two buffers of weights, then decoded scales and zero points.
-    weights = sum(2 * sum(e.word_rows(chip).values()) + 2 * e.groups for e in encodings)
-    results = rows * (2 + 2 * len(encodings))
-    activations = 3 * rows * k * 2
-    return 4 * (weights + results) * tiles.columns + activations <= vmem_limit(chip) * 7 // 8
+    """Whether `choose_tiles` can find a tile for these matrices side by side."""
+    return _fits(SLAB, LANES, encodings, chip)
 
 
 def choose_tiles(m: int, groups: int, encodings: Sequence[Encoding], chip: Chip) -> Tiles:
@@ -53,22 +44,14 @@ def choose_tiles(m: int, groups: int, encodings: Sequence[Encoding], chip: Chip)
     wanted = SLAB if m <= SLAB or typical < 2 else typical * 3 // 2 + SLAB
     rows = min(pl.next_power_of_2(wanted), chip.mxu)
     while rows >= SLAB:
-        # Real routing is skewed: long batches have many short groups and remainders too.
-        sizes = (2 * SLAB, rows) if rows >= 128 else (rows,)
-        for columns in _widths(encodings, chip, _PREFILL_WEIGHTS if rows > 64 else _DECODE_WEIGHTS):
-            if _fits(tiles := Tiles(rows=sizes, columns=columns), encodings, chip):
-                return tiles
+        for columns in _widths(rows, encodings, chip):
+            if _fits(rows, columns, encodings, chip):
+                # Routing is skewed, so long batches have many short groups and remainders too.
+                # They get half a tile, unless decoding is so slow that it would take as long.
+                halve = rows == chip.mxu and chip.narrow_types
+                return Tiles(rows=(rows // 2, rows) if halve else (rows,), columns=columns)
         rows //= 2
     raise ValueError(f"no tile of {encodings[0].k} inputs fits in VMEM")
-
-
-def _widths(encodings: Sequence[Encoding], chip: Chip, most_weights: int) -> list[int]:
-    """Tile widths, best first: the fewest even tiles that give every core the same number."""
-    k, n = encodings[0].padded_k, encodings[0].padded_n
-    widest = max(most_weights // (k * len(encodings)), chip.mxu)
-    counts = range(chip.cores, n // LANES + chip.cores + 1, chip.cores)
-    widths = {min(round_up(pl.cdiv(n, count), chip.mxu), n) for count in counts} | {LANES}
-    return sorted((width for width in widths if width <= widest), reverse=True)
 
 
 def scales_after(encoding: Encoding, rows: int, chip: Chip) -> bool:
@@ -78,3 +61,27 @@ def scales_after(encoding: Encoding, rows: int, chip: Chip) -> bool:
     # A group of 128 half fills a wider matrix unit, which is free while loading weights is slower.
     costly_to_widen = encoding.element == "e4m3" and not chip.ocp_floats
     return encoding.group % LANES == 0 and rows <= (128 if costly_to_widen else 64)
+
+
+def _widths(rows: int, encodings: Sequence[Encoding], chip: Chip) -> list[int]:
+    """Tile widths, by the work that they give the busiest core: the last tile is computed whole."""
+    depth, n = encodings[0].padded_k * len(encodings), encodings[0].padded_n
+    # The compiler unrolls a tile, so its size sets the compile time. Only 256 rows need the largest
+    # tiles, to keep their activations from being fetched faster than HBM can give them.
+    most_weights = (8 if rows > 128 else 4 if chip.narrow_types else 2) << 20
+    widest = min(max(most_weights // depth, chip.mxu), n)
+
+    def work(columns: int) -> int:
+        steps = pl.cdiv(pl.cdiv(n, columns), chip.cores)
+        return steps * (round_up(columns, chip.mxu) * depth + _STEP_WEIGHTS)
+
+    return sorted(range(LANES, widest + 1, LANES), key=lambda columns: (work(columns), n % columns))
+
+
+def _fits(rows: int, columns: int, encodings: Sequence[Encoding], chip: Chip) -> bool:
+    """Whether the buffers, with room for what the compiler spills, fit in VMEM."""
+    # In words for each column: two buffers of weights, then decoded scales and zero points.
+    weights = sum(2 * sum(e.word_rows(chip).values()) + 2 * e.groups for e in encodings)
+    results = rows * (2 + 2 * len(encodings))
+    activations = 3 * rows * encodings[0].padded_k * 2
+    return 4 * (weights + results) * columns + activations <= vmem_limit(chip) * 7 // 8
