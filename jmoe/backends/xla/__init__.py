@@ -8,10 +8,11 @@ import numpy as np
 
 from jmoe.backends.protocol import Context, Experts, Groups, Problem, Target
 from jmoe.backends.xla.forms import Work, choose_form, count_up_to
-from jmoe.backends.xla.matmul import BlockProduct, project
+from jmoe.backends.xla.matmul import Product, project
 from jmoe.backends.xla.portable import of_expert
 from jmoe.formats.elements import SCALE_DTYPES
 from jmoe.formats.packed import PackedWeights
+from jmoe.formats.rows import round_rows
 from jmoe.formats.spec import ELEMENT_BITS
 
 
@@ -23,7 +24,7 @@ class XlaBackend:
     priority = 0
     layout = "portable-v1"
     features = frozenset(
-        ["bfloat16 arithmetic", "float32 arithmetic"]
+        ["bfloat16 arithmetic", "float32 arithmetic", "fp8 activations"]
         + ["zero points", "expert scales", "input permutations"]
         + [f"{element} elements" for element in ELEMENT_BITS]
         + [f"{scale} scales" for scale in SCALE_DTYPES]
@@ -56,8 +57,9 @@ class XlaBackend:
         passed = count_up_to(groups.bounds, rows)
         ids = jnp.where(passed > 0, passed - 1, count)
 
-        def apply(rows: jax.Array, group: jax.Array, product: BlockProduct) -> jax.Array:
-            return project(_rows(x, rows), weights, groups.first_expert + group, product)
+        def apply(rows: jax.Array, group: jax.Array, product: Product) -> jax.Array:
+            inputs = _as_activations(_rows(x, rows), context)
+            return project(inputs, weights, groups.first_expert + group, product)
 
         work = Work(ids=ids[:, None], groups=count, apply=apply, projections=(weights,))
         return choose_form(work, context)(work, context).astype(out_dtype)
@@ -72,7 +74,7 @@ class XlaBackend:
     ) -> jax.Array:
         """`[T, H]` to float32 `[T, H]`. Each tile of rows goes through its whole expert at once."""
 
-        def apply(pairs: jax.Array, group: jax.Array, product: BlockProduct) -> jax.Array:
+        def apply(pairs: jax.Array, group: jax.Array, product: Product) -> jax.Array:
             expert = experts.first_expert + group
 
             def linear(x: jax.Array, weights: PackedWeights, bias: jax.Array | None) -> jax.Array:
@@ -83,9 +85,12 @@ class XlaBackend:
             weight = _rows(expert_weights.reshape(-1, 1), pairs)
             if experts.weight_on_input:
                 rows = rows.astype(jnp.float32) * weight
+            rows = _as_activations(rows, context)
             gate = experts.gate and linear(rows, experts.gate, experts.gate_bias)
             hidden = experts.activation(gate, linear(rows, experts.up, experts.up_bias))
-            y = linear(hidden, experts.down, experts.down_bias)
+            if context.activations:
+                hidden = jax.lax.reduce_precision(hidden, 8, jnp.finfo(context.dtype).nmant)
+            y = linear(_as_activations(hidden, context), experts.down, experts.down_bias)
             return y if experts.weight_on_input else y * weight
 
         work = Work(
@@ -106,6 +111,10 @@ class XlaBackend:
 
 def _rows(array: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.take(array, rows, axis=0, mode="clip")
+
+
+def _as_activations(rows: jax.Array, context: Context) -> jax.Array:
+    return round_rows(rows) if context.activations else rows
 
 
 BACKEND = XlaBackend()

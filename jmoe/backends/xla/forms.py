@@ -10,12 +10,13 @@ import numpy as np
 from jax import lax
 
 from jmoe.backends.protocol import Context
-from jmoe.backends.xla.matmul import BlockProduct, can_stream, expanded_product, streamed_product
+from jmoe.backends.xla.matmul import Product, can_stream, expanded_product, streamed_product
 from jmoe.backends.xla.portable import window
 from jmoe.formats.packed import PackedWeights
 
 # Up to this many rows an expert, streaming its codes once for each row beats expanding them.
-DECODE_ROWS = 6
+# Floats cost more to stream than integers do.
+DECODE_ROWS = {"integer": 10, "float": 6}
 # Matrices with fewer weights take longer to compile well than to run badly.
 SMALL_MATRIX = 2**16
 # How many weights of a projection are held expanded: what fits a CPU's cache, or fills a GPU.
@@ -36,7 +37,7 @@ class Work:
 
     ids: jax.Array
     groups: int
-    apply: Callable[[jax.Array, jax.Array, BlockProduct], jax.Array]
+    apply: Callable[[jax.Array, jax.Array, Product], jax.Array]
     projections: tuple[PackedWeights, ...]
 
     @property
@@ -56,7 +57,8 @@ def choose_form(work: Work, context: Context) -> Callable[[Work, Context], jax.A
     """The form that computes `work` fastest. Each gives the same float32 `[T, width]`."""
     if context.target.platform != "cpu":
         return batched
-    if work.mean_rows <= DECODE_ROWS and all(map(can_stream, work.projections)):
+    kind = "integer" if all(w.format.is_integer for w in work.projections) else "float"
+    if work.mean_rows <= DECODE_ROWS[kind] and all(map(can_stream, work.projections)):
         return decode
     return prefill
 
@@ -80,7 +82,7 @@ def decode(work: Work, context: Context) -> jax.Array:
 
 
 def prefill(work: Work, context: Context) -> jax.Array:
-    """For many rows on a CPU: expands an expert to float32 for each tile of its rows.
+    """For many rows on a CPU: expands an expert for each tile of its rows.
 
     Each tile is computed at the lowest of four heights that holds its rows.
     """
@@ -88,7 +90,7 @@ def prefill(work: Work, context: Context) -> jax.Array:
     tallest = min(4 * unit, _round_up(work.ids.size, unit))
     heights = range(unit if work.matrix_size >= SMALL_MATRIX else tallest, tallest + 1, unit)
     product = functools.partial(
-        expanded_product, dtype=np.dtype(np.float32), panel_size=CPU_PANEL, on_cpu=True
+        expanded_product, dtype=_dot_dtype(context), panel_size=CPU_PANEL, on_cpu=True
     )
 
     def at_height(height: int, pairs: jax.Array, group: jax.Array) -> jax.Array:
@@ -138,7 +140,7 @@ def batched(work: Work, context: Context) -> jax.Array:
     most_tiles = (total + min(work.groups, total) * (height - 1)) // height
     steps, batch = _split(most_tiles, min(max(ACCELERATOR_PANEL // work.matrix_size, 1), 16))
     product = functools.partial(
-        expanded_product, dtype=context.dtype, panel_size=ACCELERATOR_PANEL, on_cpu=False
+        expanded_product, dtype=_dot_dtype(context), panel_size=ACCELERATOR_PANEL, on_cpu=False
     )
     pairs, groups = _tiles(work, steps * batch, height)
     rows = lax.map(lambda tile: work.apply(*tile, product), (pairs, groups), batch_size=batch)
@@ -174,6 +176,11 @@ def _sort(work: Work, padding: int = 0) -> Sequence[jax.Array]:
     """The groups of all pairs in rising order, and those pairs; then `padding` with no group."""
     groups = jnp.pad(work.ids.ravel(), (0, padding), constant_values=work.groups)
     return lax.sort((groups, jnp.arange(len(groups), dtype=jnp.int32)))
+
+
+def _dot_dtype(context: Context) -> np.dtype:
+    """An FP8 code times its float32 scale is no bfloat16, and would be rounded a second time."""
+    return np.dtype(np.float32) if context.activations else context.dtype
 
 
 def _split(total: int, most: int) -> tuple[int, int]:

@@ -9,17 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jmoe.backends.xla import portable
 from jmoe.formats.packed import PackedWeights
 
-BlockProduct = Callable[[jax.Array, PackedWeights, jax.Array], jax.Array]
+#: `(x, weights, expert)` to `x @ weights[expert]`, leaving out any permutation and expert scale.
+Product = Callable[[jax.Array, PackedWeights, jax.Array], jax.Array]
+
+_add = functools.partial(functools.reduce, operator.add)
 
 
-def project(
-    x: jax.Array, weights: PackedWeights, expert: jax.Array, product: BlockProduct
-) -> jax.Array:
-    """`x @ weights[expert]`, around a `product` that knows only codes and blocks."""
+def project(x: jax.Array, weights: PackedWeights, expert: jax.Array, product: Product) -> jax.Array:
+    """`x @ weights[expert]`."""
     if weights.format.permuted:
         x = jnp.take(x, portable.of_expert(weights.arrays["permutation"], expert), 1, mode="clip")
     y = product(x, weights, expert)
@@ -34,55 +36,46 @@ def expanded_product(
     weights: PackedWeights,
     expert: jax.Array,
     *,
-    dtype: np.dtype,
+    dtype: DTypeLike,
     panel_size: int,
     on_cpu: bool,
 ) -> jax.Array:
     """Expands the matrix to `dtype`, about `panel_size` weights at a time, for an ordinary dot."""
     format, codes, k, n = weights.format, weights.arrays["codes"], weights.k, weights.n
-    panels = min(n, -(-k * n // panel_size))
-    width = min(n, -(-n // (64 * panels)) * 64)
-    panels = -(-n // width)
+    per_word, (block_k, _) = portable.codes_per_word(format), format.block_shape(k, n)
+    width = min(n, 64 * math.ceil(n / 64 / math.ceil(k * n / panel_size)))
     x = x.astype(dtype)
-    if format.is_quantized:
-        # Each scale serves many weights: without the barrier it would be decoded for each.
-        blocks = lax.optimization_barrier(portable.block_parameters(weights, expert))
-
-    def expand(start: portable.Position) -> jax.Array:
-        words = portable.window(codes, expert, 0, start, shape=(1, codes.shape[1], width))[0]
-        if not format.is_quantized:
-            return words
-
-        def for_each_input(blocks: jax.Array) -> jax.Array:
-            blocks = portable.window(blocks, 0, start, shape=(len(blocks), width))
-            return jnp.repeat(blocks, format.block_shape(k, n)[0], axis=0)[:k]
-
-        scales, zero = jax.tree.map(for_each_input, blocks)
-        per_word = portable.codes_per_word(format)
-        words = jnp.repeat(words, per_word, axis=0)[:k]
-        position = jnp.arange(k, dtype=jnp.uint32)[:, None] % per_word
-        if on_cpu and not format.is_integer:
-            return (
-                portable.decode_for_cpu(words, position, format, zero)
-                * portable.gain(format)
-                * scales
-            )
-        return portable.decode(words, position, format, zero) * scales
+    # Each scale serves many weights: without the barrier it would be decoded again for each.
+    blocks = lax.optimization_barrier(portable.block_parameters(weights, expert))
 
     def multiply(start: portable.Position) -> jax.Array:
-        return _dot(x, expand(start).astype(dtype))
+        def for_each_input(blocks: jax.Array) -> jax.Array:
+            blocks = portable.window(blocks, 0, start, shape=(len(blocks), width))
+            return jnp.repeat(blocks, block_k, axis=0)[:k]
 
-    if panels == 1:
+        scale, zero = jax.tree.map(for_each_input, blocks)
+        words = portable.window(codes, expert, 0, start, shape=(1, codes.shape[1], width))[0]
+        words = jnp.repeat(words, per_word, axis=0)[:k]
+        position = jnp.arange(k, dtype=jnp.uint32)[:, None] % per_word
+        if on_cpu and format.element in portable.GAINS:
+            panel = portable.decode_for_cpu(words, position, format, zero)
+            panel *= portable.GAINS[format.element]
+        else:
+            panel = portable.decode(words, position, format, zero)
+        panel = (panel if scale is None else panel * scale).astype(dtype)
+        return _plain_dot(x, panel) if on_cpu else _any_dot(x, panel)
+
+    if width == n:
         return multiply(0)
     # The last panel ends at the edge, so it may repeat columns of the one before.
-    ys = lax.map(multiply, np.minimum(np.arange(panels, dtype=np.int32) * width, n - width))
+    ys = lax.map(multiply, np.minimum(np.arange(0, n, width, dtype=np.int32), n - width))
     whole = ys[:-1].swapaxes(0, 1).reshape(len(x), -1)
-    return jnp.concatenate([whole, ys[-1, :, panels * width - n :]], axis=1)
+    return jnp.concatenate([whole, ys[-1, :, -n % width :]], axis=1)
 
 
 def can_stream(weights: PackedWeights) -> bool:
     """Whether `streamed_product` applies: every word is full, and lies within one block."""
-    return _run_length(weights) % portable.codes_per_word(weights.format) == 0
+    return _longest_run(weights) % portable.codes_per_word(weights.format) == 0
 
 
 @functools.partial(jax.jit, static_argnames="unroll")
@@ -91,65 +84,65 @@ def streamed_product(
 ) -> jax.Array:
     """Multiplies a single row by codes as they stream from memory, on a CPU, in float32.
 
-    XLA:CPU vectorizes an elementwise loop well and a reduction badly. So each step of `unroll`
-    inputs is written out as multiply-adds along N, and a small dot then sums the steps.
+    XLA:CPU vectorizes an elementwise loop well and a reduction badly. So each step of up to
+    `unroll` inputs is written out as multiply-adds along N, and a small dot then sums the steps.
+    A step is one or more runs of inputs that share a scale.
+
+    Every term keeps the shape in which its words are read, `[1, steps, 1, N]`. With a reshape in
+    each term, XLA would pass the masks and shifts to the loop as variables.
     """
     format, k, n = weights.format, weights.k, weights.n
-    per_word = portable.codes_per_word(format)
+    per_word, (block_k, _) = portable.codes_per_word(format), format.block_shape(k, n)
     step = math.gcd(k, max(unroll, per_word))
-    run = math.gcd(step, _run_length(weights))
+    run = math.gcd(step, _longest_run(weights))
     steps = k // step
     codes = weights.arrays["codes"].reshape(-1, steps, step // per_word, n)
     inputs = lax.optimization_barrier(x.astype(jnp.float32)).reshape(1, steps, step, 1)
+    blocks = jax.tree.map(
+        lambda array: jnp.repeat(array, block_k // run, 0)[: k // run].reshape(1, steps, -1, n),
+        portable.block_parameters(weights, expert),
+    )
 
-    def for_each_run(blocks: jax.Array) -> jax.Array:
-        runs = jnp.repeat(blocks, -(-format.block_shape(k, n)[0] // run), axis=0)
-        return runs[: k // run].reshape(1, steps, step // run, n)
-
-    def word_sum(row: int, zero: jax.Array | None) -> jax.Array:
-        words = portable.window(codes, expert, 0, row, shape=(1, steps, 1, n))
+    def word_sum(first: int, zero: jax.Array | None) -> jax.Array:
+        words = portable.window(codes, expert, 0, first // per_word, shape=(1, steps, 1, n))
         return _add(
-            (
-                portable.decode_for_cpu(words, j, format, zero)
-                if format.is_quantized
-                else words.astype(jnp.float32)
-            )
-            * lax.index_in_dim(inputs, row * per_word + j, axis=2)
+            portable.decode_for_cpu(words, j, format, zero) * lax.index_in_dim(inputs, first + j, 2)
             for j in range(per_word)
         )
 
-    def run_sum(index: int) -> jax.Array:
-        rows = range(index * run // per_word, (index + 1) * run // per_word)
-        if not format.is_quantized:
-            return _add(word_sum(row, None) for row in rows)
-        scale, zero = jax.tree.map(
-            lambda a: lax.index_in_dim(for_each_run(a), index, axis=2), blocks
-        )
-        return _add(word_sum(row, zero) for row in rows) * portable.gain(format) * scale
+    def run_sum(first: int) -> jax.Array:
+        scale, zero = jax.tree.map(lambda array: lax.index_in_dim(array, first // run, 2), blocks)
+        total = _add(word_sum(i, zero) for i in range(first, first + run, per_word))
+        return total if scale is None else total * portable.GAINS.get(format.element, 1) * scale
 
-    if format.is_quantized:
-        blocks = portable.block_parameters(weights, expert)
-    sums = _add(run_sum(index) for index in range(step // run))
+    sums = _add(map(run_sum, range(0, step, run))).reshape(steps, n)
     # Ones that depend on the expert are batched by `vmap`; constant ones would transpose the sums.
-    return _dot(jnp.full((1, steps), expert >= 0, jnp.float32), sums.reshape(steps, n))
+    return _dot(jnp.full((1, steps), expert >= 0, jnp.float32), sums)
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """A float32 product, at the full precision of its operands."""
-    if a.dtype == jnp.float32:
-        return lax.dot(a, b, precision=lax.Precision.HIGHEST)
-    # XLA:CPU compiles some bfloat16 dots that it then refuses to run.
-    return lax.platform_dependent(
-        a,
-        b,
-        cpu=lambda a, b: _dot(a.astype(jnp.float32), b.astype(jnp.float32)),
-        default=functools.partial(lax.dot, preferred_element_type=jnp.float32),
-    )
-
-
-def _run_length(weights: PackedWeights) -> int:
-    """The most inputs such that no aligned run of them crosses a block's edge."""
+def _longest_run(weights: PackedWeights) -> int:
+    """The most inputs such that K is a whole number of runs, and none crosses a block's edge."""
     return math.gcd(weights.k, weights.format.block_shape(weights.k, weights.n)[0])
 
 
-_add = functools.partial(functools.reduce, operator.add)
+def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return lax.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _plain_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A dot that nothing is folded into.
+
+    XLA:CPU runs a bfloat16 dot only in its matrix library. If the dot changes after the library
+    has accepted it, say by absorbing a transpose, it compiles and then fails when it runs.
+    """
+    return lax.optimization_barrier(_dot(*lax.optimization_barrier((a, b))))
+
+
+def _any_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A dot that accelerators may fuse as they like, and that a CPU can still run."""
+    if a.dtype == jnp.float32:
+        return _dot(a, b)
+    return lax.platform_dependent(
+        a, b, cpu=lambda a, b: _dot(a.astype(jnp.float32), b.astype(jnp.float32)), default=_dot
+    )

@@ -11,6 +11,9 @@ from jmoe.formats.spec import Format
 
 Position = int | jax.Array
 
+#: The power of two that `decode_for_cpu` leaves for its caller to multiply by, by element.
+GAINS = {name: 2.0 ** (15 - minifloat.bias) for name, minifloat in MINIFLOATS.items()}
+
 
 def window(array: jax.Array, *starts: Position, shape: tuple[int, ...]) -> jax.Array:
     """The part of a stack that has this `shape` and begins at `starts`, clamped to the stack."""
@@ -36,9 +39,11 @@ def codes_per_word(format: Format) -> int:
 
 def block_parameters(
     weights: PackedWeights, expert: jax.Array
-) -> tuple[jax.Array, jax.Array | None]:
-    """The scales and any zero points of a quantized expert, as float32 `[blocks along K, N]`."""
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """An expert's scales and zero points, if it has them, as float32 `[blocks along K, N]`."""
     format, arrays = weights.format, weights.arrays
+    if not format.is_quantized:
+        return None, None
     _, block_n = format.block_shape(weights.k, weights.n)
 
     def for_each_column(blocks: jax.Array) -> jax.Array:
@@ -58,6 +63,8 @@ def decode(
     words: jax.Array, position: Position, format: Format, zero: jax.Array | None
 ) -> jax.Array:
     """`decode(code) - zero_point` for the codes at `position` in `words`, by the book."""
+    if not format.is_quantized:
+        return words
     codes = (words >> position * format.bits) & (2**format.bits - 1)
     if format.is_integer:
         return codes.astype(jnp.float32) - _zero_point(format, zero)
@@ -67,21 +74,17 @@ def decode(
 def decode_for_cpu(
     words: jax.Array, position: Position, format: Format, zero: jax.Array | None
 ) -> jax.Array:
-    """`decode(...) / gain(format)` exactly, in about half the vector instructions.
+    """Exactly `decode`, but for any of the `GAINS`, in about half the vector instructions.
 
     Both tricks work within one 16-bit half of a word, so a word's codes share one shift.
     """
+    if not format.is_quantized:
+        return words.astype(jnp.float32)
     per_half = 16 // format.bits
     half, low_bit = words >> position // per_half * 16, position % per_half * format.bits
     if format.is_integer:
         return _through_mantissa(half, low_bit, format.bits, _zero_point(format, zero))
     return _through_float16(half, low_bit, MINIFLOATS[format.element])
-
-
-def gain(format: Format) -> float:
-    """The power of two that `decode_for_cpu` leaves for its caller to multiply by."""
-    minifloat = MINIFLOATS.get(format.element)
-    return 2.0 ** (15 - minifloat.bias) if minifloat else 1.0
 
 
 def _zero_point(format: Format, zero: jax.Array | None) -> jax.Array | int:
