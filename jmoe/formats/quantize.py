@@ -140,6 +140,9 @@ def _factors(format: Format, block_size: int) -> list[float]:
 
 def _search(blocks: jax.Array, tries: jax.Array, middle: jax.Array, format: Format) -> jax.Array:
     """For each block, the scale along the first axis of `tries` with the least squared error."""
+    # XLA:CPU vectorizes only the last axis, so it must not be the one of length block_n = 1.
+    blocks = blocks.swapaxes(2, 3).reshape(len(blocks), -1, blocks.shape[2])
+    tries, middle = tries[..., 0], middle[..., 0]
     scales = decode_scales(encode_scales(tries, format), format)
 
     def error(candidate: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -149,9 +152,9 @@ def _search(blocks: jax.Array, tries: jax.Array, middle: jax.Array, format: Form
             miss = x - _round_integers(x, zero, format)
         else:
             miss = jnp.abs(x) - MINIFLOATS[format.element].round_magnitude(jnp.abs(x))
-        return jnp.square(miss).sum(_WITHIN_BLOCK, keepdims=True)
+        return jnp.square(miss).sum(axis=1, keepdims=True)
 
     errors = lax.map(error, (1 / scales, _zero_points(middle[None], scales, format)))
     # Compared in units of the block's first scale, where squares neither overflow nor vanish.
     best = (errors * jnp.square(scales / scales[:1])).argmin(axis=0, keepdims=True)
-    return jnp.take_along_axis(tries, best, axis=0)[0]
+    return jnp.take_along_axis(tries, best, axis=0)[0, ..., None]
