@@ -161,10 +161,10 @@ FAULTS = {
         "are wrong",
     ),
     "one row lost": (
-        with_groups(lambda g: dataclasses.replace(g, bounds=g.bounds.at[1].add(1))),
+        with_groups(lambda g: dataclasses.replace(g, bounds=g.bounds.at[3].add(1))),
         "int4",
         "formats/prefill",
-        r"rows \[139\] are wrong",
+        r"rows \[140\] are wrong",
     ),
     "no layer index": (
         with_groups(lambda g: dataclasses.replace(g, first_expert=0)),
