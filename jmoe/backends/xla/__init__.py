@@ -86,7 +86,7 @@ class XlaBackend:
             if experts.weight_on_input:
                 rows = rows.astype(jnp.float32) * weight
             rows = _as_activations(rows, context)
-            gate = experts.gate and linear(rows, experts.gate, experts.gate_bias)
+            gate = linear(rows, experts.gate, experts.gate_bias) if experts.gate else None
             hidden = experts.activation(gate, linear(rows, experts.up, experts.up_bias))
             if context.activations:
                 hidden = jax.lax.reduce_precision(hidden, 8, jnp.finfo(context.dtype).nmant)
@@ -102,7 +102,7 @@ class XlaBackend:
         return choose_form(work, context)(work, context)
 
     def scratch_bytes(self, experts: Experts, top_k: int, context: Context) -> int:
-        """For each token: its float32 sum, its pairs' places in tiles, and off the CPU their rows."""
+        """For each token: its float32 sum, its pairs' indices, and off the CPU their rows."""
         row = 4 * experts.down.n
         if context.target.platform == "cpu":
             return 2 * row + 64 * top_k

@@ -26,7 +26,7 @@ ACCELERATOR_PANEL = 2**24
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Work:
-    """Row `t` of the result is the sum over `j` of what group `ids[t, j]` makes of pair `t * k + j`.
+    """Result row `t` is the sum over `j` of what group `ids[t, j]` makes of pair `t * k + j`.
 
     Attributes:
         ids: int32 `[T, k]`, in `[0, groups]`, where `groups` means none.
@@ -124,7 +124,7 @@ def _walk(
         )
         return start + done.sum(dtype=jnp.int32), y
 
-    start = np.int32(0), jnp.zeros((tokens, work.width), jnp.float32)
+    start = jnp.int32(0), jnp.zeros((tokens, work.width), jnp.float32)
     return lax.while_loop(lambda carry: groups[carry[0]] < work.groups, add, start)[1]
 
 
@@ -143,7 +143,7 @@ def batched(work: Work, context: Context) -> jax.Array:
         expanded_product, dtype=_dot_dtype(context), panel_size=ACCELERATOR_PANEL, on_cpu=False
     )
     pairs, groups = _tiles(work, steps * batch, height)
-    rows = lax.map(lambda tile: work.apply(*tile, product), (pairs, groups), batch_size=batch)
+    rows = lax.map(lambda at: work.apply(at[0], at[1], product), (pairs, groups), batch_size=batch)
     places = jnp.arange(pairs.size, dtype=jnp.int32)
     place_of = jnp.full(total, pairs.size, jnp.int32).at[pairs.ravel()].set(places, mode="drop")
     rows = rows.reshape(pairs.size, work.width)

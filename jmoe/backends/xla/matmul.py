@@ -45,8 +45,12 @@ def expanded_product(
     per_word, (block_k, _) = portable.codes_per_word(format), format.block_shape(k, n)
     width = min(n, 64 * math.ceil(n / 64 / math.ceil(k * n / panel_size)))
     x = x.astype(dtype)
+    scales, zeros = portable.block_parameters(weights, expert)
+    truncated = on_cpu and dtype == jnp.bfloat16 and format.is_quantized
+    if truncated and scales is not None:
+        scales *= portable.HALF_A_PLACE_UP
     # Each scale serves many weights: without the barrier it would be decoded again for each.
-    blocks = lax.optimization_barrier(portable.block_parameters(weights, expert))
+    blocks = lax.optimization_barrier((scales, zeros))
 
     def multiply(start: portable.Position) -> jax.Array:
         def for_each_input(blocks: jax.Array) -> jax.Array:
@@ -62,7 +66,8 @@ def expanded_product(
             panel *= portable.GAINS[format.element]
         else:
             panel = portable.decode(words, position, format, zero)
-        panel = (panel if scale is None else panel * scale).astype(dtype)
+        panel = panel if scale is None else panel * scale
+        panel = portable.truncate_to_bfloat16(panel) if truncated else panel.astype(dtype)
         return _plain_dot(x, panel) if on_cpu else _any_dot(x, panel)
 
     if width == n:

@@ -13,6 +13,8 @@ Position = int | jax.Array
 
 #: The power of two that `decode_for_cpu` leaves for its caller to multiply by, by element.
 GAINS = {name: 2.0 ** (15 - minifloat.bias) for name, minifloat in MINIFLOATS.items()}
+#: Adds 0.35 to 0.71 of a bfloat16's last place, so that `truncate_to_bfloat16` rounds.
+HALF_A_PLACE_UP = 1 + 2**-8.5
 
 
 def window(array: jax.Array, *starts: Position, shape: tuple[int, ...]) -> jax.Array:
@@ -85,6 +87,18 @@ def decode_for_cpu(
     if format.is_integer:
         return _through_mantissa(half, low_bit, format.bits, _zero_point(format, zero))
     return _through_float16(half, low_bit, MINIFLOATS[format.element])
+
+
+def truncate_to_bfloat16(x: jax.Array) -> jax.Array:
+    """Keeps the top half of each float32, which takes a CPU far less work than rounding does.
+
+        float32    s eeeeeeee mmmmmmm mmmmmmmmmmmmmmmm
+        bfloat16   s eeeeeeee mmmmmmm
+
+    If `HALF_A_PLACE_UP` was folded into a factor of `x`, the error is unbiased and under one
+    place, and a value that bfloat16 can hold is exact.
+    """
+    return (x.view(jnp.uint32) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
 
 
 def _zero_point(format: Format, zero: jax.Array | None) -> jax.Array | int:
