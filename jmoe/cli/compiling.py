@@ -2,7 +2,6 @@
 
 import itertools
 import multiprocessing
-import os
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -35,9 +34,13 @@ def _compile(target: Target, backend: str, shape: str, format: str, tokens: int)
     return memory.temp_size_in_bytes
 
 
-def _keep_off_devices(target: Target) -> None:
-    os.environ["JAX_PLATFORMS"] = "cpu"
+def keep_off_devices() -> None:
+    """Leaves any accelerator to others, and libtpu unloaded."""
     jax.config.update("jax_platforms", "cpu")
+
+
+def _start_worker(target: Target) -> None:
+    keep_off_devices()
     aot.missing_toolchain(target)  # A compiler's module is imported before JAX's first operation.
 
 
@@ -50,7 +53,7 @@ class _Compiler:
 
     def _start(self) -> ProcessPoolExecutor:
         spawn = multiprocessing.get_context("spawn")
-        return ProcessPoolExecutor(1, spawn, _keep_off_devices, (self.target,))
+        return ProcessPoolExecutor(1, spawn, _start_worker, (self.target,))
 
     def compile(self, *problem: Any) -> dict[str, Any]:
         try:

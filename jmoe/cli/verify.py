@@ -10,7 +10,7 @@ from jmoe.backends import registry
 from jmoe.backends.conformance import Result, Suite
 from jmoe.backends.targets import attached_target, parse_target
 from jmoe.cli import console
-from jmoe.cli.compiling import compile_layers
+from jmoe.cli.compiling import compile_layers, keep_off_devices
 from jmoe.cli.shapes import (
     FormatsOption,
     ShapeOption,
@@ -45,6 +45,8 @@ def verify(
         chosen = formats or ["fp8", "nvfp4", "int4", "bf16"]
         passed = compile_layers(parse_target(target), backend, chosen, shape, as_json)
     else:
+        if interpret:
+            keep_off_devices()
         where = parse_target(target) if target else attached_target()
         options = {"target": where, "interpret": interpret, "formats": formats, "cases": case}
         passed = _run_all(backend, options, as_json)
