@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import tempfile
 
 # JAX reads these when it is imported. Interpreters need the CPU, whatever else is in use.
 platforms = (os.environ.get("JAX_PLATFORMS") or "cpu").split(",")
@@ -16,6 +17,8 @@ if "tpu" not in platforms:
         TPU_LOG_DIR="disabled",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
+_cache = tempfile.TemporaryDirectory(prefix="jmoe-cache-")  # Not the user's tuned choices.
+os.environ["JMOE_CACHE"] = _cache.name
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

@@ -16,10 +16,11 @@ from jmoe.cli.backends import backends
 from jmoe.cli.bench import bench
 from jmoe.cli.inspect import inspect
 from jmoe.cli.quantize import quantize
+from jmoe.cli.tune import tune
 from jmoe.cli.verify import verify
 from jmoe.formats.spec import FAMILIES
 
-COMMANDS = (bench, backends, verify, inspect, quantize)
+COMMANDS = (bench, backends, verify, inspect, quantize, tune)
 
 #: Options that take several values in a row, and what such a value looks like.
 _LISTS = {

@@ -1,0 +1,177 @@
+"""Finds the fastest correct candidate for each choice that a layer's backend makes."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmoe.backends import tuning
+from jmoe.cli.bench import _sizes
+from jmoe.cli.timing import MIN_SECONDS, Stopwatch, calls_per_batch
+from jmoe.layers.forward import Layer, Routes, forward
+from jmoe.layers.moe import MoE
+
+#: Candidates take turns for at least so many rounds.
+MIN_ROUNDS = 15
+#: A winner takes this share less time than the heuristic's choice, in three rounds of four.
+MARGIN = 0.01
+#: The first calls of a batch are compared with `xla`, up to at least so many tokens.
+CHECKED_TOKENS = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Program:
+    """A layer compiled with some choices, or the `fault` that rules them out."""
+
+    offered: Mapping[str, Sequence[str]]
+    run: Callable[[], jax.Array] | None = None
+    fault: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """One key's candidates: each has its `seconds` for a call, or one of the `faults`."""
+
+    key: str
+    heuristic: str
+    winner: str | None
+    seconds: dict[str, float]
+    faults: dict[str, str]
+
+
+@jax.jit
+def _run_batch(layer: Layer, xs: jax.Array, routes: Routes, copies: jax.Array | None) -> jax.Array:
+    return jax.lax.map(lambda call: forward(layer, *call), (xs, routes, copies))
+
+
+@jax.jit
+def _worst_difference(ys: jax.Array, expected: jax.Array) -> jax.Array:
+    """The largest relative L2 difference of a row or a column. NaN if any value is."""
+    y = ys.reshape(-1, ys.shape[-1])[: len(expected)].astype(jnp.float32)
+    expected = expected.astype(jnp.float32)
+    squares = jnp.square(expected)
+    floor = squares.mean() / 100  # What is nearly zero is mostly rounding.
+    worst = [(jnp.square(y - expected).mean(a) / (squares.mean(a) + floor)).max() for a in (0, 1)]
+    return jnp.where(jnp.isfinite(ys).all(), jnp.sqrt(jnp.maximum(*worst)), jnp.nan)
+
+
+class Workload:
+    """A batch of calls, each with its own tokens and routing.
+
+    The routes are computed beforehand: the router costs every candidate the same, and a near tie
+    could fall another way in the reference.
+    """
+
+    def __init__(self, layer: MoE, reference: MoE, tokens: int) -> None:
+        self._calls, self._tokens = calls_per_batch(tokens), tokens
+        shape = (self._calls * tokens, layer.config.hidden_size)
+        x = jax.random.normal(jax.random.key(0), shape, layer.config.dtype)
+        self._flat = (x, *layer.route(x))
+        xs, *routes = (a.reshape(self._calls, tokens, -1) for a in self._flat)
+        model = Stopwatch(layer, _sizes(layer.experts)[0], x)._model
+        copies = None if isinstance(model, MoE) else jnp.arange(self._calls) % model.num_layers
+        self._arguments = (model._bind(), xs, tuple(routes), copies)
+        self._reference = reference
+        self._tolerance = 3e-2 if layer.config.dtype == jnp.bfloat16 else 1e-4
+        if layer.config.activation_format:
+            self._tolerance = 0.1  # A last bit can move a hidden value's FP8 code by a whole step.
+
+    def keys(self, picks: Mapping[str, str]) -> Mapping[str, Sequence[str]]:
+        """What the backend asks about, with these picks. Nothing is compiled."""
+        with tuning.trying(picks) as offered:
+            _run_batch.trace(*self._arguments)
+        return offered
+
+    def build(self, variants: Sequence[Mapping[str, str]]) -> list[Program]:
+        """A checked program for each set of picks. One compiles while the next is traced."""
+        with ThreadPoolExecutor() as pool:
+            pending = [self._start(picks, pool) for picks in variants]
+        return [finish() for finish in pending]
+
+    def time(self, programs: Mapping[str, Program]) -> dict[str, np.ndarray]:
+        """Seconds a call, in each round. Taking turns exposes all to the same drift and noise."""
+        runs = [(name, program.run) for name, program in programs.items() if program.run]
+        seconds: dict[str, list[float]] = {name: [] for name, _ in runs}
+        rounds, deadline = 0, time.perf_counter() + MIN_SECONDS
+        while runs and (rounds < MIN_ROUNDS or time.perf_counter() < deadline):
+            for name, run in runs:
+                start = time.perf_counter()
+                run().block_until_ready()
+                seconds[name].append((time.perf_counter() - start) / self._calls)
+            rounds, runs = rounds + 1, [*runs[1:], runs[0]]
+        return {name: np.array(times) for name, times in seconds.items()}
+
+    @cached_property
+    def _expected(self) -> jax.Array:
+        rows = -(-CHECKED_TOKENS // self._tokens) * self._tokens
+        return self._reference.run_experts(*(a[:rows] for a in self._flat))
+
+    def _start(self, picks: Mapping[str, str], pool: ThreadPoolExecutor) -> Callable[[], Program]:
+        try:
+            with tuning.trying(picks) as offered:
+                compiling = pool.submit(_run_batch.lower(*self._arguments).compile)
+        except Exception as error:  # Compilers and drivers raise many kinds.
+            return partial(Program, offered=offered, fault=_describe(error))
+        return partial(self._check, offered, compiling.result)
+
+    def _check(
+        self, offered: Mapping[str, Sequence[str]], compiled: Callable[[], jax.stages.Compiled]
+    ) -> Program:
+        expected = self._expected
+        try:
+            run = partial(compiled(), *self._arguments)
+            difference = float(_worst_difference(run(), expected))
+        except Exception as error:
+            return Program(offered=offered, fault=_describe(error))
+        if not difference <= self._tolerance:
+            return Program(offered=offered, fault=f"differs from xla by {difference:.2g}")
+        return Program(offered=offered, run=run)
+
+
+def _describe(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0][:300]
+    return f"failed with {type(error).__name__}: {cause}"
+
+
+def pick_winner(seconds: Mapping[str, np.ndarray], heuristic: str) -> str | None:
+    """The fastest of those that clearly beat the heuristic; or of all, if that was not timed."""
+    better = [
+        name
+        for name, times in seconds.items()
+        if heuristic not in seconds or np.quantile(times / seconds[heuristic], 0.75) < 1 - MARGIN
+    ]
+    fallback = heuristic if heuristic in seconds else None
+    return min(better, key=lambda name: np.median(seconds[name]), default=fallback)
+
+
+def search(workload: Workload, picks: dict[str, str]) -> Iterator[Result]:
+    """Settles each key that is not in `picks`, in the order of asking, and adds it to them.
+
+    A key's candidates are tried with the winners of earlier keys and the heuristics of later ones.
+    So the best program so far is always that of the next key's heuristic, and is used again.
+    """
+
+    def unsettled(offered: Mapping[str, Sequence[str]]) -> str | None:
+        return next((k for k, names in offered.items() if len(names) > 1 and k not in picks), None)
+
+    (best,) = workload.build([picks])
+    while key := unsettled(best.offered):
+        heuristic, *others = best.offered[key]
+        rivals = workload.build([picks | {key: name} for name in others])
+        programs = {heuristic: best, **dict(zip(others, rivals, strict=True))}
+        seconds = workload.time(programs)
+        winner = pick_winner(seconds, heuristic)
+        picks[key] = winner or heuristic
+        best = programs[picks[key]]
+        yield Result(
+            key=key,
+            heuristic=heuristic,
+            winner=winner,
+            seconds={name: float(np.median(times)) for name, times in seconds.items()},
+            faults={name: program.fault for name, program in programs.items() if program.fault},
+        )
