@@ -118,7 +118,9 @@ def _walk(
     def add(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, y = carry
         next_pairs = window(pairs, start, shape=(size,))
-        done, rows = step(next_pairs, window(groups, start, shape=(size,)))
+        # Already sorted, but XLA:CPU may run a loop that has no sort in it on a single thread.
+        next_groups = lax.sort(window(groups, start, shape=(size,)))
+        done, rows = step(next_pairs, next_groups)
         y = y.at[jnp.where(done, lax.div(next_pairs, np.int32(top_k)), tokens)].add(
             rows, mode="drop"
         )

@@ -80,7 +80,8 @@ def expanded_product(
 
 def can_stream(weights: PackedWeights) -> bool:
     """Whether `streamed_product` applies: every word is full, and lies within one block."""
-    return _longest_run(weights) % portable.codes_per_word(weights.format) == 0
+    block_k, _ = weights.format.block_shape(weights.k, weights.n)
+    return math.gcd(weights.k, block_k) % portable.codes_per_word(weights.format) == 0
 
 
 @functools.partial(jax.jit, static_argnames="unroll")
@@ -89,45 +90,36 @@ def streamed_product(
 ) -> jax.Array:
     """Multiplies a single row by codes as they stream from memory, on a CPU, in float32.
 
-    XLA:CPU vectorizes an elementwise loop well and a reduction badly. So each step of up to
-    `unroll` inputs is written out as multiply-adds along N, and a small dot then sums the steps.
-    A step is one or more runs of inputs that share a scale.
+    XLA:CPU vectorizes an elementwise loop well and a reduction badly. So each step, of up to
+    `unroll` inputs that share a scale, is written out as multiply-adds along N, and a small dot
+    then sums the steps.
 
     Every term keeps the shape in which its words are read, `[1, steps, 1, N]`. With a reshape in
     each term, XLA would pass the masks and shifts to the loop as variables.
     """
     format, k, n = weights.format, weights.k, weights.n
     per_word, (block_k, _) = portable.codes_per_word(format), format.block_shape(k, n)
-    step = math.gcd(k, max(unroll, per_word))
-    run = math.gcd(step, _longest_run(weights))
+    step = math.gcd(k, block_k, max(unroll, per_word))
     steps = k // step
     codes = weights.arrays["codes"].reshape(-1, steps, step // per_word, n)
     inputs = lax.optimization_barrier(x.astype(jnp.float32)).reshape(1, steps, step, 1)
-    blocks = jax.tree.map(
-        lambda array: jnp.repeat(array, block_k // run, 0)[: k // run].reshape(1, steps, -1, n),
+    scale, zero = jax.tree.map(
+        lambda blocks: jnp.repeat(blocks, block_k // step, axis=0)[None, :steps, None],
         portable.block_parameters(weights, expert),
     )
 
-    def word_sum(first: int, zero: jax.Array | None) -> jax.Array:
+    def word_sum(first: int) -> jax.Array:
         words = portable.window(codes, expert, 0, first // per_word, shape=(1, steps, 1, n))
         return _add(
             portable.decode_for_cpu(words, j, format, zero) * lax.index_in_dim(inputs, first + j, 2)
             for j in range(per_word)
         )
 
-    def run_sum(first: int) -> jax.Array:
-        scale, zero = jax.tree.map(lambda array: lax.index_in_dim(array, first // run, 2), blocks)
-        total = _add(word_sum(i, zero) for i in range(first, first + run, per_word))
-        return total if scale is None else total * portable.GAINS.get(format.element, 1) * scale
-
-    sums = _add(map(run_sum, range(0, step, run))).reshape(steps, n)
+    sums = _add(map(word_sum, range(0, step, per_word)))
+    if scale is not None:
+        sums = sums * portable.GAINS.get(format.element, 1) * scale
     # Ones that depend on the expert are batched by `vmap`; constant ones would transpose the sums.
-    return _dot(jnp.full((1, steps), expert >= 0, jnp.float32), sums)
-
-
-def _longest_run(weights: PackedWeights) -> int:
-    """The most inputs such that K is a whole number of runs, and none crosses a block's edge."""
-    return math.gcd(weights.k, weights.format.block_shape(weights.k, weights.n)[0])
+    return _dot(jnp.full((1, steps), expert >= 0, jnp.float32), sums.reshape(steps, n))
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
