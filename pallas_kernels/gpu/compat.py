@@ -16,6 +16,8 @@ from jaxlib.mlir.dialects import nvvm
 memref_pointer = utils.memref_ptr
 bitcast = utils.bitcast
 
+_architectures: list[tuple[int, int]] = []
+
 _track_copies_p = Primitive("track_copies")
 _track_copies_p.multiple_results = True
 _track_copies_p.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
@@ -38,8 +40,22 @@ def track_copies(barriers: Any, slot: jax.Array) -> None:
 
 @contextlib.contextmanager
 def assume_architecture(compute_capability: tuple[int, int]) -> Iterator[None]:
-    """Makes Mosaic lower for a GPU that is not attached; it would assume sm90."""
-    with mock.patch.object(utils, "_infer_arch", lambda: compute_capability):
+    """Makes Mosaic lower for a GPU that is not attached; it would assume sm90.
+
+    Mosaic assembles all of a process's kernels for the architecture of its first, so a second one
+    is refused.
+    """
+
+    def architecture() -> tuple[int, int]:
+        _architectures[:] = _architectures or [compute_capability]
+        if _architectures[0] != compute_capability:
+            raise RuntimeError(
+                f"this process has compiled kernels for compute capability {_architectures[0]}, "
+                f"and Mosaic cannot change that: use another process for {compute_capability}"
+            )
+        return compute_capability
+
+    with mock.patch.object(utils, "_infer_arch", architecture):
         yield
 
 

@@ -18,6 +18,7 @@ from pallas_kernels.gpu.warpgroup import Ref, Warpgroup
 class Hopper(Warpgroup):
     name = "hopper"
     asynchronous = True
+    tallest = 128
 
     def fetch(self, copies: Sequence[tuple[Ref, Ref]], barriers: Ref, slot: jax.Array) -> None:
         compat.track_copies(barriers, slot)
@@ -27,10 +28,16 @@ class Hopper(Warpgroup):
             )
 
     def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
-        for accumulator, fragment in zip(sums, weights, strict=True):
-            plgpu.wgmma(accumulator, fragment, x.T)
-        plgpu.wgmma_wait(len(weights))
-        return list(sums)
+        [accumulator], [fragment] = sums, weights
+        # Queueing a product behind the last one keeps four fragments in registers instead of two.
+        # Tall accumulators leave no room for that, and rely on the other consumer to fill the gap.
+        queue = accumulator.ref.shape[1] <= 64
+        if not queue:
+            plgpu.wgmma_wait(0)
+        plgpu.wgmma(accumulator, fragment, x.T)
+        if queue:
+            plgpu.wgmma_wait(1)
+        return [accumulator]
 
     def arrivals(self, copies: int) -> int:
         return copies

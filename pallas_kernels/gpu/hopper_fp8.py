@@ -54,8 +54,8 @@ class HopperFp8(Hopper):
                 code = f".reg .pred p; setp.eq.s32 p, $1, {i}; selp.b32 $0, $2, $3, p;"
                 [row] = ptx.emit(code, own, index, row, results=1, pure=True)
             ptx.emit(
-                f".reg .pred p; .reg .b64 a; setp.ge.s32 p, $2, 0; mad.wide.u32 a, $2, {stride}, $1; "
-                "@p cp.async.ca.shared.global [$0], [a], 4;",
+                ".reg .pred p; .reg .b64 a; setp.ge.s32 p, $2, 0; "
+                f"mad.wide.u32 a, $2, {stride}, $1; @p cp.async.ca.shared.global [$0], [a], 4;",
                 ptx.shared_address(target) + (own * 16 + first) * 4,
                 ptx.global_address(scales, (step, 4)),
                 row,

@@ -75,7 +75,8 @@ class Interpreted(Warpgroup):
 
     def __init__(self, original: Warpgroup) -> None:
         self.original = original
-        self.name, self.asynchronous = original.name, original.asynchronous
+        self.name, self.tallest = original.name, original.tallest
+        self.asynchronous = original.asynchronous
         self.has_copy_engine = isinstance(original, Hopper)
         self.interpret = plgpu.InterpretGPUParams(detect_races=True)
 

@@ -17,6 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, BLOCK_DEPTH, Encoding
 from pallas_kernels.gpu.tiling import Tiling
 from pallas_kernels.gpu.warpgroup import Ref, Warpgroup, swizzled
@@ -107,12 +108,7 @@ def grouped_matmul(
         num_threads=tiling.consumers + 1,
         thread_name="warpgroup",
         kernel_name=f"jmoe_{warpgroup.name}_{'_'.join(o.encoding.element for o in operands)}",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            unsafe_no_auto_barriers=True,  # No warpgroup both reads and writes one buffer.
-            reduction_scratch_bytes=0,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
+        compiler_params=ptx.COMPILER_PARAMS,
         interpret=warpgroup.interpret,
     )((x, x_scales, sources), list(operands), tiles)
     return out[:, :n]

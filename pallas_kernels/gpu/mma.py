@@ -23,6 +23,7 @@ _MULTIPLY = (
 class Mma(Warpgroup):
     name = "mma"
     asynchronous = False
+    tallest = 64
 
     def fetch(self, copies: Sequence[tuple[Ref, Ref]], barriers: Ref, slot: jax.Array) -> None:
         for source, target in copies:

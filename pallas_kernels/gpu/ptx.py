@@ -1,7 +1,8 @@
 """Single GPU instructions on 32-bit registers, for code that is inlined into a Pallas kernel."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +11,17 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels.gpu import compat
 from pallas_kernels.gpu.encoding import THREADS
+
+COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,  # The kernels place every barrier themselves.
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
 
 
 def _int(bits: int = 32) -> ir.Type:
@@ -48,11 +56,29 @@ class Register:
     __xor__ = _operator(arith.xori)
     __lshift__ = _operator(arith.shli)
     __rshift__ = _operator(arith.shrui)
+    minimum = _operator(arith.minsi)
+
+
+def thread_in_block() -> Register:
+    return Register(mgpu.thread_idx())
 
 
 def thread() -> Register:
     """The thread's index in its warpgroup."""
-    return Register(mgpu.thread_idx()) % THREADS
+    return thread_in_block() % THREADS
+
+
+def when_less(left: Register | int, right: Register | int) -> contextlib.AbstractContextManager:
+    """What is emitted inside runs only in the threads where `left < right`."""
+    return mgpu.when(arith.cmpi(arith.CmpIPredicate.slt, _value(left), _value(right)))
+
+
+def loop(start: Register | int, stop: Register | int, step: int) -> Iterator[Register]:
+    """Yields once. What is emitted meanwhile runs for each thread's `range(start, stop, step)`."""
+    operation = scf.ForOp(_value(start), _value(stop), _value(step))
+    with ir.InsertionPoint(operation.body):
+        yield Register(operation.induction_variable)
+        scf.yield_([])
 
 
 def emit(code: str, *operands: Any, results: int = 0, pure: bool = False) -> list[Register]:

@@ -1,17 +1,12 @@
 """Turns groups of rows, or routed tokens, into the kernel's list of tiles.
 
 The list is int32 `[3, most tiles + 1]`. A column holds a tile's expert, first row and row count;
-the last column holds, at its top, how many tiles there are. At decode every launch counts, so all
-of this is comparisons and sums, which XLA fuses, instead of sorts, scans and scatters.
+the last column holds, at its top, how many tiles there are.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-
-# Ranking by comparing every two (token, expert) pairs beats a sort up to this many.
-_MOST_COMPARED = 2048
 
 
 def _sum(where: jax.Array, values: jax.Array | int = 1) -> jax.Array:
@@ -22,44 +17,50 @@ def _iota(size: int) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
+def most_tiles(rows: int, groups: int, height: int) -> int:
+    return min(rows, (rows + groups * (height - 1)) // height)
+
+
 def group_tiles(bounds: jax.Array, first_expert: jax.Array, *, rows: int, height: int) -> jax.Array:
-    """Cuts each group `bounds[g]:bounds[g + 1]` of at most `rows` rows in all into tiles."""
+    """Cuts each group `bounds[g]:bounds[g + 1]` into tiles; `height` is a power of two.
+
+    Comparisons and sums take XLA two launches, where scans and scatters would take several.
+    """
     groups = len(bounds) - 1
-    most = min(rows, (rows + groups * (height - 1)) // height)
+    most = most_tiles(rows, groups, height)
     group, tile = _iota(groups)[None], _iota(most + 1)[:, None]
     starts, ends = bounds[None, :-1], bounds[None, 1:]
-    counts = lax.div(ends - starts + (height - 1), np.int32(height))
+    counts = (ends - starts + (height - 1)) >> (height.bit_length() - 1)
     nth = tile - _sum(group < group.T, counts)[None]
     start = starts + nth * height
-    fields = (first_expert + group, start, jnp.minimum(ends - start, height))
-    values = lax.select_n(
-        jnp.broadcast_to(_iota(3)[:, None, None], (3, *start.shape)),
-        *(jnp.broadcast_to(field, (3, *start.shape)) for field in fields),
-    )
+    field = _iota(3)[:, None, None]
+    rest = jnp.where(field == 1, start[None], jnp.minimum(ends - start, height)[None])
+    values = jnp.where(field == 0, (first_expert + group)[None], rest)
     values = jnp.where(((nth >= 0) & (nth < counts))[None], values, 0)
     return jnp.where((tile == most)[None], counts[None], values).sum(axis=-1, dtype=jnp.int32)
 
 
-def pair_tiles(ids: jax.Array, first_expert: jax.Array, *, experts: int) -> jax.Array:
-    """A tile for each of `ids`, in place: for batches so small that few share an expert."""
-    pair = _iota(len(ids) + 1)
-    ids = jnp.pad(ids, (0, 1))
-    expert = jnp.where(pair < len(pair) - 1, first_expert + ids, pair)
-    return jnp.stack([expert, pair, (ids < experts).astype(jnp.int32)])
-
-
-def sort_pairs(ids: jax.Array, *, experts: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Groups `ids [P]` by expert; an id equal to `experts` goes last, outside every group.
+def dispatch(
+    ids: jax.Array, first_expert: jax.Array, *, experts: int, height: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Groups the pairs of `ids [T, k]` by expert. An id equal to `experts` is in no tile.
 
     Returns:
-        The pair at each sorted row, the sorted row of each pair, and the groups' bounds.
+        The tiles, the token of each sorted row `[T * k]`, and the sorted row of each pair `[T, k]`.
     """
-    pair = _iota(len(ids))
-    bounds = _sum(ids[None] < _iota(experts + 1)[:, None])
-    if len(ids) <= _MOST_COMPARED:
-        keys = ids * len(ids) + pair
-        row = _sum(keys[None] < keys[:, None])
-        return _sum(row[None] == pair[:, None], pair[None]), row, bounds
-    _, order = lax.sort((ids, pair), num_keys=1)
-    row = jnp.empty_like(pair).at[order].set(pair, unique_indices=True, mode="promise_in_bounds")
-    return order, row, bounds
+    order = jnp.argsort(ids.ravel()).astype(jnp.int32)
+    bounds = _sum(ids.reshape(1, -1) < _iota(experts + 1)[:, None])
+    tiles = group_tiles(bounds, first_expert, rows=ids.size, height=height)
+    rows = jnp.zeros_like(order).at[order].set(_iota(ids.size), unique_indices=True)
+    return tiles, order // ids.shape[1], rows.reshape(ids.shape)
+
+
+def dispatch_in_place(
+    ids: jax.Array, first_expert: jax.Array, *, experts: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """As `dispatch`, with a tile for each pair: for batches so small that few share an expert."""
+    pair, flat = _iota(ids.size + 1), jnp.pad(ids.ravel(), (0, 1))
+    expert = jnp.where(pair < ids.size, first_expert + flat, pair)
+    tiles = jnp.stack([expert, pair, (flat < experts).astype(jnp.int32)])
+    rows = np.arange(ids.size, dtype=np.int32)
+    return tiles, jnp.asarray(rows // ids.shape[1]), jnp.asarray(rows.reshape(ids.shape))

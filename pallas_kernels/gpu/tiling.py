@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from pallas_kernels.gpu.encoding import BLOCK_DEPTH, Encoding
+from pallas_kernels.gpu.encoding import Encoding
 
 _MOST_STAGES = 8
+_HEIGHTS = ((8,), (16,), (16, 32), (32, 64), (32, 64, 96, 128))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Tiling:
     stages: int
     thread_blocks: int
 
+    def __str__(self) -> str:
+        shape = f"{self.consumers}x{self.fragments}"
+        return f"{shape}, {self.stages} stages, {self.thread_blocks} thread blocks"
+
     @property
     def rows(self) -> int:
         """The most rows in a tile."""
@@ -62,50 +67,71 @@ class Tiling:
         return self.consumers * self.fragments
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A `Tiling` for any chip: `resident` thread blocks share each multiprocessor."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Matmul:
+    """What a tiling must suit.
 
-    heights: tuple[int, ...]
-    consumers: int
-    fragments: int
-    resident: int
+    Attributes:
+        encodings: Of each operand.
+        width: Blocks along N.
+        groups: The most groups that can have rows.
+        row_bytes: What one row takes in a stage.
+    """
 
-    def fit(self, chip: Chip, encodings: Sequence[Encoding], row_bytes: int = 256) -> Tiling:
-        """This plan with the deepest ring that `chip` has room for."""
-        blocks = self.consumers * self.fragments
-        stage = 4 * blocks * sum(e.block_words for e in encodings)
-        stage += self.heights[-1] * row_bytes
-        # The driver keeps 1 KiB for each thread block, and every buffer is aligned to as much.
-        room = chip.shared_bytes // self.resident - 1024 * (3 + len(encodings))
-        return Tiling(
-            heights=self.heights,
-            consumers=self.consumers,
-            fragments=self.fragments,
-            stages=min(room // stage, _MOST_STAGES),
-            thread_blocks=chip.multiprocessors * self.resident,
-        )
+    encodings: tuple[Encoding, ...]
+    width: int
+    groups: int
+    row_bytes: int
 
 
-def choose_heights(rows: int, groups: int) -> tuple[int, ...]:
-    mean = rows / groups
-    if mean <= 4:
-        return (16,)
-    if mean <= 16:
-        return (16, 32)
-    if mean <= 48:
-        return (32, 64)
-    return (32, 64, 96, 128)
+def height_candidates(
+    chip: Chip, matmuls: Sequence[Matmul], rows_per_group: float, tallest: int
+) -> list[tuple[int, ...]]:
+    """Sets of heights that suit all of `matmuls`, best first.
+
+    The best is the shortest that holds a rather large group: a second tile reads and decodes its
+    expert again, while unused rows cost little.
+    """
+    sets = [
+        heights
+        for heights in _HEIGHTS
+        if heights[-1] <= tallest and all(tiling_candidates(chip, m, heights) for m in matmuls)
+    ]
+    best = sum(heights[-1] < 1.5 * rows_per_group + 6 for heights in sets[:-1])
+    return [sets[i] for i in (best, best - 1, best + 1) if 0 <= i < len(sets)]
 
 
-def choose(chip, encodings, heights, width, row_bytes) -> Tiling:
-    n = len(encodings)
-    if heights[-1] >= 64:
-        plans = [Plan(heights, 2, 2 // n, 1)]
-    else:
-        plans = [Plan(heights, 1, 2 // n, 2)]
-    plans += [Plan(heights, 1, 1, 1)]
-    for p in plans:
-        t = p.fit(chip, encodings, row_bytes)
-        if t.blocks <= width and t.stages >= 2:
-            return t
+def fit(
+    chip: Chip,
+    matmul: Matmul,
+    heights: tuple[int, ...],
+    consumers: int,
+    fragments: int,
+    resident: int,
+) -> Tiling:
+    """The deepest ring that lets `resident` thread blocks share each multiprocessor."""
+    stage = 4 * consumers * fragments * sum(e.block_words for e in matmul.encodings)
+    stage += heights[-1] * matmul.row_bytes
+    # The driver keeps 1 KiB for each thread block, and every buffer is aligned to as much.
+    room = chip.shared_bytes // resident - 1024 * (3 + len(matmul.encodings))
+    return Tiling(
+        heights=heights,
+        consumers=consumers,
+        fragments=fragments,
+        stages=min(room // stage, _MOST_STAGES),
+        thread_blocks=chip.multiprocessors * resident,
+    )
+
+
+def tiling_candidates(chip: Chip, matmul: Matmul, heights: tuple[int, ...]) -> list[Tiling]:
+    """Tilings that fit, best first."""
+    two = 2 // len(matmul.encodings)  # Fragments of each operand that make two in all.
+    if heights[-1] > 32:  # Consumers share their rows, which would otherwise crowd the L2 cache.
+        shapes = [(2, two, 1), (2, 1, 1), (1, two, 1), (1, 1, 1)]
+    else:  # Narrow items spread evenly, and two thread blocks hide each other's stalls.
+        shapes = [(1, two, 2), (1, 1, 2), (2, two, 1), (3, two, 1), (2, 1, 1), (1, 1, 1)]
+        if matmul.groups * matmul.width < 2 * two * chip.multiprocessors:
+            shapes.insert(0, (1, 1, 2))
+    tilings = [fit(chip, matmul, heights, *shape) for shape in dict.fromkeys(shapes)]
+    tilings = [t for t in tilings if t.blocks <= matmul.width and t.stages >= 2]
+    return sorted(tilings, key=lambda tiling: tiling.stages < 3)

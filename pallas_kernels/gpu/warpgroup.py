@@ -40,11 +40,13 @@ class Warpgroup(abc.ABC):
     Attributes:
         name: Goes into the kernel's name.
         asynchronous: Whether a product is still running when `multiply` returns.
+        tallest: The most rows whose sums fit in a consumer's registers.
         interpret: The interpreter's parameters, for a twin.
     """
 
     name: str
     asynchronous: bool
+    tallest: int
     interpret: Any = None
 
     @abc.abstractmethod
@@ -59,13 +61,13 @@ class Warpgroup(abc.ABC):
         """The arrivals that `fetch` makes on its barrier."""
         return 1
 
-    def await_inputs(self) -> None:
+    def await_inputs(self) -> None:  # noqa: B027
         """Comes before any use of global memory."""
 
-    def set_registers(self, tiling: Tiling, *, producer: bool) -> None:
+    def set_registers(self, tiling: Tiling, *, producer: bool) -> None:  # noqa: B027
         """Comes first in each role."""
 
-    def fence(self) -> None:
+    def fence(self) -> None:  # noqa: B027
         """Orders this warpgroup's shared memory accesses against asynchronous ones."""
 
     def accumulate(

@@ -1,0 +1,1 @@
+"""Conformance, ceilings, and jmoe beside its peers, on one GPU."""

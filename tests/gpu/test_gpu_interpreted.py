@@ -1,0 +1,89 @@
+"""Both GPU backends in the interpreter, which checks every access for races."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jmoe
+from jmoe.backends import tuning
+from jmoe.backends.conformance import FORMATS, GROUPS, check_backend
+from jmoe.backends.registry import get_backend
+from jmoe.formats.random import random_weights
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2"),
+]
+
+TARGETS = {"pallas-hopper": "cuda-sm90", "pallas-mma": "cuda-sm86"}
+SUPPORTED = [f for f in FORMATS if f != "f32" and not f.endswith("perm")]
+
+
+def conform(backend, formats, cases):
+    results = check_backend(
+        backend,
+        target=TARGETS[backend],
+        interpret=True,
+        formats=formats,
+        dtypes=["bfloat16"],
+        cases=cases,
+    )
+    assert {result.status for result in results} == {"passed"}
+
+
+@pytest.mark.parametrize("format", SUPPORTED)
+def test_hopper_formats(format):
+    conform("pallas-hopper", [format], "formats")
+
+
+@pytest.mark.parametrize("group", [g for g in GROUPS if g != "formats"])
+def test_hopper_cases(group):
+    conform("pallas-hopper", ["fp8" if group == "features" else "int4"], group)
+
+
+# The backends share their layout, decoders and schedule, so mma takes fewer cases.
+@pytest.mark.parametrize("format", SUPPORTED)
+def test_mma_formats(format):
+    conform("pallas-mma", [format], "formats/layer")
+
+
+def test_mma_groups():
+    conform("pallas-mma", ["nvfp4"], "groups")
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("backend", TARGETS)
+def test_every_code_of_nvfp4(backend):
+    conform(backend, ["nvfp4"], "formats/every_code")
+
+
+def multiply(sizes, n=448):
+    """A grouped matmul that has not been traced before, and its error."""
+    jax.clear_caches()
+    weights = jmoe.QuantizedWeights(random_weights(jax.random.key(0), "int4", (len(sizes), 384, n)))
+    x = np.random.default_rng(0).standard_normal((sum(sizes), 384)).astype(jnp.bfloat16)
+    prepared = weights.prepare(target="cuda-sm90", backend="pallas-hopper", interpret=True)
+    with get_backend("pallas-hopper").interpreter_faults():
+        y = np.asarray(jmoe.grouped_matmul(x, prepared, np.array(sizes)), np.float32)
+    matrices = np.asarray(jmoe.dequantize(weights)).repeat(sizes, axis=0)
+    expected = np.einsum("mk,mkn->mn", x.astype(np.float32), matrices)
+    return np.linalg.norm(y - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("blocks", [1, 4, 6])
+def test_tilings_that_only_tuning_picks(monkeypatch, blocks):
+    def choose(key, candidates, context):
+        is_heights = key.endswith("heights")
+        return candidates[0] if is_heights else next(c for c in candidates if c.blocks == blocks)
+
+    monkeypatch.setattr(tuning, "choose", choose)
+    assert multiply([3, 0, 19]) < 4e-3
+
+
+def test_a_missing_fence_is_reported(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.gpu.interpreted.Interpreted.fence", lambda self: None)
+    with pytest.raises(AssertionError, match="race"):
+        multiply([2, 2, 2])
+    jax.clear_caches()
