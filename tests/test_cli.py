@@ -15,7 +15,7 @@ import jmoe
 from jmoe.backends import registry
 from jmoe.backends.targets import KNOWN_TARGETS, attached_target
 from jmoe.backends.xla import BACKEND as XLA
-from jmoe.cli import bench, compiling, shapes, subjects, timing
+from jmoe.cli import compiling, shapes, subjects, timing
 from jmoe.cli.app import main
 
 
@@ -42,7 +42,7 @@ def small_shapes(monkeypatch):
             config, hidden_size=128, intermediate_size=64, shared_expert=shared
         )
 
-    monkeypatch.setattr(bench, "shape_config", narrow)
+    monkeypatch.setattr(subjects, "shape_config", narrow)
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
 
 
@@ -67,7 +67,7 @@ def test_bench_reports_each_format_and_count(run, small_shapes):
 
 def test_a_shape_that_is_too_large_is_cut_down_and_says_so(run, small_shapes, monkeypatch):
     monkeypatch.setattr(subjects, "RESERVE_BYTES", 0)
-    monkeypatch.setattr(bench, "_free_for_weights", lambda *_: 10_000_000)
+    monkeypatch.setattr(subjects, "_free_for_weights", lambda *_: 10_000_000)
     status, out, _ = run("bench deepseek-v3 --quantize bf16 --tokens 16")
     assert status == 0
     assert "deepseek-v3: 64 experts" in out
@@ -99,7 +99,7 @@ def test_bench_reads_a_checkpoint(run, tmp_path, monkeypatch):
     assert (status, report["num_experts"]) == (0, 4)
     assert 0.02 < report["results"][0]["error"] < 0.08
 
-    monkeypatch.setattr(bench, "free_memory", lambda: 10**9)
+    monkeypatch.setattr(subjects, "free_memory", lambda: 10**9)
     status, out, err = run("bench --tokens 1", tmp_path)
     assert (status, out) == (1, "")
     assert "needs about 1.3 GB" in err
@@ -217,7 +217,7 @@ def test_bad_input_is_one_line(run, line, cause):
 
 
 def test_a_shape_that_cannot_fit_is_refused_before_any_work(run, monkeypatch):
-    monkeypatch.setattr(bench, "free_memory", lambda: 2 * 10**9)
+    monkeypatch.setattr(subjects, "free_memory", lambda: 2 * 10**9)
     status, _, err = run("bench mixtral-8x7b --tokens 1")
     assert status == 1
     assert "even 2 experts of this shape need" in err

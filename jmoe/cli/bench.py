@@ -1,6 +1,5 @@
 """`jmoe bench`."""
 
-import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -11,42 +10,35 @@ import typer
 
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_device, attached_target
-from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console
-from jmoe.cli.shapes import SHAPES, FormatsOption, canonical_formats, shape_config
-from jmoe.cli.subjects import CheckpointSubject, RandomSubject, Subject, free_memory
-from jmoe.cli.timing import PROBE_TOKENS, Stopwatch, calls_per_batch
+from jmoe.cli.shapes import (
+    TOKENS,
+    BackendOption,
+    FormatsOption,
+    ModelArgument,
+    TokensOption,
+    canonical_formats,
+)
+from jmoe.cli.subjects import Subject, find_subject
+from jmoe.cli.timing import PROBE_TOKENS, Stopwatch
 from jmoe.layers.experts import ExpertSet
-
-TOKENS = (1, 16, 512)
 
 
 def bench(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help=f"A checkpoint's folder or hub id, or a shape: {', '.join(SHAPES)}.",
-        ),
-    ] = "granite",
+    model: ModelArgument = "granite",
     quantize: FormatsOption = None,
-    tokens: Annotated[
-        list[int] | None,
-        typer.Option(metavar="N ...", min=1, help="Tokens in a call. By default 1, 16 and 512."),
-    ] = None,
+    tokens: TokensOption = None,
     layer: Annotated[
         int | None,
         typer.Option(metavar="L", help="Of a checkpoint. By default its first MoE layer."),
     ] = None,
-    backend: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Instead of the best for this device.")
-    ] = None,
+    backend: BackendOption = None,
     as_json: console.JsonFlag = False,
 ) -> None:
     """Measure one layer's size, error and speed in each format."""
     asked, counts = canonical_formats(quantize or ()), list(dict.fromkeys(tokens or TOKENS))
     requested_backends(backend)  # A bad name fails now, not after a download.
-    subject = _subject(model, layer, asked, counts)
+    subject = find_subject(model, asked, counts, layer=layer)
     rows = []
     with console.progress(
         "Computing the reference", len(subject.formats) * (len(counts) + 1)
@@ -71,34 +63,6 @@ def bench(
     (console.print_json if as_json else _print)(report)
 
 
-def _subject(model: str, layer: int | None, formats: list[str], counts: list[int]) -> Subject:
-    if model.lower() in SHAPES:
-        if layer is not None:
-            raise ValueError(f"--layer is for checkpoints, and {model} is a shape")
-        config = shape_config(model)
-        return RandomSubject(config, formats, _free_for_weights(config.hidden_size, counts))
-    if "/" not in model and not os.path.exists(model):
-        raise ValueError(
-            f"MODEL is {model!r}; it should be a folder, a hub id such as owner/name, or one of "
-            f"the shapes {', '.join(SHAPES)}"
-        )
-    checkpoint = Checkpoint(model)
-    free = _free_for_weights(checkpoint.config.hidden_size, counts)
-    return CheckpointSubject(model, checkpoint, layer, formats, free)
-
-
-def _free_for_weights(hidden_size: int, counts: list[int]) -> int:
-    """The device's free bytes, less those of the largest batch: in, out, and while it is drawn."""
-    tokens = max(counts, key=lambda count: count * calls_per_batch(count))
-    needed, free = 20 * tokens * calls_per_batch(tokens) * hidden_size, free_memory()
-    if needed > free / 2:
-        raise ValueError(
-            f"--tokens is {tokens}, which needs about {console.size(needed)}: more than half of "
-            f"the device's {console.size(free)} of free memory"
-        )
-    return free - needed
-
-
 def _measure(
     subject: Subject,
     format: str,
@@ -113,7 +77,7 @@ def _measure(
     layer = subject.layer(format, backend)
     config = layer.config
     (routed_bytes, routed), (shared_bytes, shared) = _sizes(layer.experts), _sizes(layer.shared)
-    stopwatch = Stopwatch(layer, routed_bytes + shared_bytes, probe)
+    stopwatch = Stopwatch(layer, probe)
     bar.advance()
     rows = []
     for tokens in counts:

@@ -12,7 +12,21 @@ from jmoe.layers.config import MoEConfig, SharedExpert
 from jmoe.routing import GroupLimit, Routing
 
 SHAPES = tuple(load_config("models"))
+TOKENS = (1, 16, 512)
 
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help=f"A checkpoint's folder or hub id, or a shape: {', '.join(SHAPES)}."
+    ),
+]
+TokensOption = Annotated[
+    list[int] | None,
+    typer.Option(metavar="N ...", min=1, help="Tokens in a call. By default 1, 16 and 512."),
+]
+BackendOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Instead of the best for this device.")
+]
 FormatsOption = Annotated[
     list[str] | None,
     typer.Option("--quantize", metavar="F ...", help="Formats, such as fp8, nvfp4 or int4-g128."),

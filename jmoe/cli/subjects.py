@@ -1,4 +1,4 @@
-"""The layers that `jmoe bench` times: a checkpoint's, or random ones of a model's shape."""
+"""The layers that `bench` and `tune` time: a checkpoint's, or random ones of a model's shape."""
 
 import dataclasses
 import os
@@ -15,6 +15,8 @@ from jmoe.backends.targets import attached_device
 from jmoe.checkpoints import load_layer
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console
+from jmoe.cli.shapes import SHAPES, shape_config
+from jmoe.cli.timing import calls_per_batch
 from jmoe.formats.packed import portable_shapes
 from jmoe.formats.spec import Format, parse_format
 from jmoe.layers.config import MoEConfig, projection_shapes
@@ -41,6 +43,64 @@ class Subject(Protocol):
 
     def expected(self, x: jax.Array) -> jax.Array:
         """The output before quantizing, computed in float32."""
+
+
+def find_subject(
+    model: str,
+    formats: list[str],
+    counts: list[int],
+    *,
+    layer: int | None = None,
+    experts: int | None = None,
+) -> Subject:
+    """The layer that MODEL names, leaving room for calls of `counts` tokens.
+
+    With `experts`, it is a random layer of only that many, as one of several devices would hold.
+    """
+    if model.lower() in SHAPES:
+        if layer is not None:
+            raise ValueError(f"--layer is for checkpoints, and {model} is a shape")
+        checkpoint, config = None, shape_config(model)
+    elif "/" in model or os.path.exists(model):
+        checkpoint = Checkpoint(model)
+        config = checkpoint.config
+    else:
+        raise ValueError(
+            f"MODEL is {model!r}; it should be a folder, a hub id such as owner/name, or one of "
+            f"the shapes {', '.join(SHAPES)}"
+        )
+    free = _free_for_weights(config.hidden_size, counts)
+    if experts is not None:
+        if checkpoint and not formats:
+            raise ValueError(
+                f"--experts makes random weights of {model}'s shape, so it needs --quantize; "
+                "jmoe inspect shows the stored format"
+            )
+        return RandomSubject(_share(config, experts), formats, free)
+    if checkpoint:
+        return CheckpointSubject(model, checkpoint, layer, formats, free)
+    return RandomSubject(config, formats, free)
+
+
+def _share(config: MoEConfig, experts: int) -> MoEConfig:
+    """`config` with only some of its experts, which need not make up whole routing groups."""
+    if experts > config.num_experts:
+        raise ValueError(f"--experts is {experts}, and the model has only {config.num_experts}")
+    routing = dataclasses.replace(config.routing, group_limit=None)
+    top_k = min(config.top_k, experts)
+    return dataclasses.replace(config, num_experts=experts, top_k=top_k, routing=routing)
+
+
+def _free_for_weights(hidden_size: int, counts: list[int]) -> int:
+    """The device's free bytes, less those of the largest batch: in, out, and while it is drawn."""
+    tokens = max(counts, key=lambda count: count * calls_per_batch(count))
+    needed, free = 20 * tokens * calls_per_batch(tokens) * hidden_size, free_memory()
+    if needed > free / 2:
+        raise ValueError(
+            f"--tokens is {tokens}, which needs about {console.size(needed)}: more than half of "
+            f"the device's {console.size(free)} of free memory"
+        )
+    return free - needed
 
 
 def free_memory() -> int:

@@ -54,13 +54,19 @@ def _run_batch(model: MoE | MoEStack, xs: jax.Array, first: int) -> jax.Array:
     return jax.lax.map(lambda call: model(*call), (xs, indices))
 
 
+def uncached(layer: MoE) -> MoE | MoEStack:
+    """The layer, or a stack of its copies if it is small."""
+    sets = [experts for experts in (layer.experts, layer.shared) if experts]
+    nbytes = sum(w.nbytes for experts in sets for w in experts.projections().values())
+    copies = min(-(-UNCACHED_BYTES // nbytes), MAX_COPIES)
+    return stack([layer] * copies) if copies > 1 else layer
+
+
 class Stopwatch:
     """Times one layer at any number of tokens."""
 
-    def __init__(self, layer: MoE, nbytes: int, probe: jax.Array) -> None:
-        copies = min(-(-UNCACHED_BYTES // nbytes), MAX_COPIES)
-        self._model = stack([layer] * copies) if copies > 1 else layer
-        self._layer, self._probe = layer, probe
+    def __init__(self, layer: MoE, probe: jax.Array) -> None:
+        self._model, self._layer, self._probe = uncached(layer), layer, probe
 
     def time(self, tokens: int) -> Timing:
         """Each call has new tokens, and so new routing. The first batch only compiles."""

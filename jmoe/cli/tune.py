@@ -12,25 +12,22 @@ from jmoe.backends import registry, tuning
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_device, attached_target
 from jmoe.cli import console
-from jmoe.cli.bench import TOKENS, _free_for_weights, _subject
-from jmoe.cli.shapes import SHAPES, FormatsOption, canonical_formats, shape_config
-from jmoe.cli.subjects import RandomSubject, Subject
-from jmoe.cli.tuner import Workload, search
+from jmoe.cli.shapes import (
+    TOKENS,
+    BackendOption,
+    FormatsOption,
+    ModelArgument,
+    TokensOption,
+    canonical_formats,
+)
+from jmoe.cli.subjects import Subject, find_subject
+from jmoe.cli.tuner import Workload, search, unsettled
 
 
 def tune(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help=f"A checkpoint's folder or hub id, or a shape: {', '.join(SHAPES)}.",
-        ),
-    ] = "granite",
+    model: ModelArgument = "granite",
     quantize: FormatsOption = None,
-    tokens: Annotated[
-        list[int] | None,
-        typer.Option(metavar="N ...", min=1, help="Tokens in a call. By default 1, 16 and 512."),
-    ] = None,
+    tokens: TokensOption = None,
     experts: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Experts that one device holds. By default all."),
@@ -38,20 +35,14 @@ def tune(
     activation_format: Annotated[
         str | None, typer.Option(metavar="fp8", help="Tune for FP8 activations.")
     ] = None,
-    backend: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Instead of the best for this device.")
-    ] = None,
+    backend: BackendOption = None,
     as_json: console.JsonFlag = False,
 ) -> None:
     """Time a backend's tile choices on this device, and save the fastest."""
     asked, counts = canonical_formats(quantize or ()), list(dict.fromkeys(tokens or TOKENS))
     _checks.activation_format(activation_format)
     requested_backends(backend)
-    if experts is None:
-        subject = _subject(model, None, asked, counts)
-    else:
-        config = dataclasses.replace(shape_config(model), num_experts=experts)
-        subject = RandomSubject(config, asked, _free_for_weights(config.hidden_size, counts))
+    subject = find_subject(model, asked, counts, experts=experts)
     notes, rows = list(subject.notes), []
     for format in subject.formats:
         rows += _tune_format(subject, format, backend, activation_format, counts, notes)
@@ -87,8 +78,9 @@ def _tune_format(
     picks: dict[str, str] = {}
     for tokens in counts:
         workload = Workload(layer, reference, tokens)
-        if not any(len(names) > 1 for names in workload.keys(picks).values()):
-            notes.append(f"{name} has nothing to tune for {format} at {tokens} tokens")
+        if not unsettled(offered := workload.choices(picks), picks):
+            more = " more" if offered.keys() & picks.keys() else ""
+            notes.append(f"{name} has nothing{more} to tune for {format} at {tokens} tokens")
             continue
         console.note(f"Tuning {name} for {format} at {tokens} tokens")
         for result in search(workload, picks):

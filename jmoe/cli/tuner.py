@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends import tuning
-from jmoe.cli.bench import _sizes
-from jmoe.cli.timing import MIN_SECONDS, Stopwatch, calls_per_batch
+from jmoe.cli.timing import MIN_SECONDS, calls_per_batch, uncached
 from jmoe.layers.forward import Layer, Routes, forward
 from jmoe.layers.moe import MoE
 
@@ -73,7 +72,7 @@ class Workload:
         x = jax.random.normal(jax.random.key(0), shape, layer.config.dtype)
         self._flat = (x, *layer.route(x))
         xs, *routes = (a.reshape(self._calls, tokens, -1) for a in self._flat)
-        model = Stopwatch(layer, _sizes(layer.experts)[0], x)._model
+        model = uncached(layer)
         copies = None if isinstance(model, MoE) else jnp.arange(self._calls) % model.num_layers
         self._arguments = (model._bind(), xs, tuple(routes), copies)
         self._reference = reference
@@ -81,10 +80,14 @@ class Workload:
         if layer.config.activation_format:
             self._tolerance = 0.1  # A last bit can move a hidden value's FP8 code by a whole step.
 
-    def keys(self, picks: Mapping[str, str]) -> Mapping[str, Sequence[str]]:
+    def choices(self, picks: Mapping[str, str]) -> Mapping[str, Sequence[str]]:
         """What the backend asks about, with these picks. Nothing is compiled."""
         with tuning.trying(picks) as offered:
-            _run_batch.trace(*self._arguments)
+            try:
+                _run_batch.trace(*self._arguments)
+            except Exception:
+                if not unsettled(offered, picks):  # Else another candidate may do better.
+                    raise
         return offered
 
     def build(self, variants: Sequence[Mapping[str, str]]) -> list[Program]:
@@ -149,18 +152,19 @@ def pick_winner(seconds: Mapping[str, np.ndarray], heuristic: str) -> str | None
     return min(better, key=lambda name: np.median(seconds[name]), default=fallback)
 
 
+def unsettled(offered: Mapping[str, Sequence[str]], picks: Mapping[str, str]) -> str | None:
+    """The first key that has several candidates and no pick."""
+    return next((key for key, names in offered.items() if names[1:] and key not in picks), None)
+
+
 def search(workload: Workload, picks: dict[str, str]) -> Iterator[Result]:
     """Settles each key that is not in `picks`, in the order of asking, and adds it to them.
 
     A key's candidates are tried with the winners of earlier keys and the heuristics of later ones.
     So the best program so far is always that of the next key's heuristic, and is used again.
     """
-
-    def unsettled(offered: Mapping[str, Sequence[str]]) -> str | None:
-        return next((k for k, names in offered.items() if len(names) > 1 and k not in picks), None)
-
     (best,) = workload.build([picks])
-    while key := unsettled(best.offered):
+    while key := unsettled(best.offered, picks):
         heuristic, *others = best.offered[key]
         rivals = workload.build([picks | {key: name} for name in others])
         programs = {heuristic: best, **dict(zip(others, rivals, strict=True))}
