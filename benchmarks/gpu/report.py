@@ -4,11 +4,10 @@ import collections
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
+from benchmarks.gpu.driver import Row
 from jmoe.cli import console
 
-Row = dict[str, Any]
 OURS = ("pallas-", "xla")
 
 

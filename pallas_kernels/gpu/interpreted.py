@@ -59,9 +59,9 @@ def decode_half(encoding: Encoding, half: int, block: Any) -> np.ndarray:
     """Half of a block as bfloat16 `[64 columns, 64 inputs]`, decoded as the threads do it."""
     words = np.asarray(block)
 
-    def load(start: int, run: int, owners: int) -> np.ndarray:
+    def load(start: int, run: int, owners: int) -> list[np.ndarray]:
         runs = words[start : start + run * owners].reshape(owners, run)
-        return runs.T.repeat(THREADS // owners, axis=1)
+        return list(runs.T.repeat(THREADS // owners, axis=1))
 
     with np.errstate(all="ignore"):
         pairs = np.stack(decode(encoding, half, functools.cache(load), _Arithmetic()))

@@ -76,8 +76,8 @@ def grouped_matmul(
     items = (tiles.shape[1] - 1) * pl.cdiv(operands[0].blocks.shape[2], tiling.blocks)
     thread_blocks = min(tiling.thread_blocks, items)
 
-    def body(inputs: Any, operands: Any, tiles: Ref, out: Ref, *ring: Any) -> None:
-        kernel = _Kernel(operands, tiles, *ring, tiling, thread_blocks, warpgroup)
+    def body(inputs: Any, operands: Any, tiles: Ref, out: Ref, **ring: Any) -> None:
+        kernel = _Kernel(operands, tiles, tiling, thread_blocks, warpgroup, **ring)
         warpgroup.await_inputs()
         lax.cond(
             lax.axis_index("warpgroup") == tiling.consumers,
@@ -86,23 +86,22 @@ def grouped_matmul(
         )
 
     stages, slices = tiling.stages, x.dtype.itemsize
+    x_shape = (stages, slices, tiling.rows, BLOCK_DEPTH // slices)
     out = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(shape, out_dtype),
-        scratch_types=[
-            plgpu.SMEM(
-                (stages, slices, tiling.rows, BLOCK_DEPTH // slices),
-                x.dtype,
-                transforms=swizzled(x.dtype),
-            ),
-            None if x_scales is None else plgpu.SMEM((stages, 128), jnp.float32),
-            [
+        scratch_types={
+            "x_stages": plgpu.SMEM(x_shape, x.dtype, transforms=swizzled(x.dtype)),
+            "scale_stages": None if x_scales is None else plgpu.SMEM((stages, 128), jnp.float32),
+            "weight_stages": [
                 plgpu.SMEM((stages, tiling.blocks, operand.encoding.block_words), jnp.uint32)
                 for operand in operands
             ],
-            plgpu.Barrier(num_arrivals=warpgroup.arrivals(len(operands)), num_barriers=stages),
-            plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
-        ],
+            "filled": plgpu.Barrier(
+                num_arrivals=warpgroup.arrivals(len(operands)), num_barriers=stages
+            ),
+            "emptied": plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
+        },
         grid=(thread_blocks,),
         grid_names=("thread_block",),
         num_threads=tiling.consumers + 1,
@@ -134,14 +133,14 @@ class _Kernel:
 
     operands: Sequence[Operand]
     tiles: Ref
+    tiling: Tiling
+    thread_blocks: int
+    warpgroup: Any  # With `HopperFp8`'s steps too, if there are `scale_stages`.
     x_stages: Ref
-    scale_stages: Ref | None
+    scale_stages: Ref
     weight_stages: Sequence[Ref]
     filled: Ref
     emptied: Ref
-    tiling: Tiling
-    thread_blocks: int
-    warpgroup: Warpgroup
 
     def produce(self, x: Ref, x_scales: Ref | None, sources: Ref | None) -> None:
         self.warpgroup.set_registers(self.tiling, producer=True)

@@ -67,6 +67,7 @@ class Mma(Warpgroup):
                             total[outputs] = ptx.emit(
                                 _MULTIPLY, *operands, *total[outputs], results=4
                             )
+                ptx.emit("bar.warp.sync -1;")  # Or ptxas hoists the next loads, and spills.
             return sums
 
         returns = [ptx.fragment_type(rows, jnp.float32)] * count

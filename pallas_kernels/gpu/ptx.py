@@ -33,7 +33,7 @@ def _value(operand: Any) -> ir.Value:
         return operand.value
     if isinstance(operand, ir.Value):
         return operand
-    return arith.constant(_int(), int(np.int64(operand).astype(np.int32)))
+    return mgpu.c(int(np.int64(operand).astype(np.int32)), _int())
 
 
 def _operator(operation: Callable[..., ir.Value]) -> Callable[[Any, Any], "Register"]:
@@ -75,7 +75,7 @@ def when_less(left: Register | int, right: Register | int) -> contextlib.Abstrac
 
 def loop(start: Register | int, stop: Register | int, step: int) -> Iterator[Register]:
     """Yields once. What is emitted meanwhile runs for each thread's `range(start, stop, step)`."""
-    operation = scf.ForOp(_value(start), _value(stop), _value(step))
+    operation = scf.ForOp(_value(start), _value(stop), _value(step))  # type: ignore
     with ir.InsertionPoint(operation.body):
         yield Register(operation.induction_variable)
         scf.yield_([])
@@ -85,6 +85,7 @@ def emit(code: str, *operands: Any, results: int = 0, pure: bool = False) -> lis
     """PTX in which `$0` and on are the results and then the operands."""
     values = [_value(operand) for operand in operands]
     constraints = ["=r"] * results + ["l" if value.type == _int(64) else "r" for value in values]
+    result_type: ir.Type
     if results > 1:
         result_type = llvm.StructType.get_literal([_int()] * results)
     else:
@@ -112,7 +113,7 @@ def global_address(ref: ir.Value, *terms: tuple[Register, int]) -> ir.Value:
     """The 64-bit address of `ref`, plus each term's index times its stride in bytes."""
     address = llvm.ptrtoint(_int(64), compat.memref_pointer(ref))
     for index, stride in terms:
-        offset = arith.muli(arith.extui(_int(64), index.value), arith.constant(_int(64), stride))
+        offset = arith.muli(arith.extui(_int(64), index.value), mgpu.c(stride, _int(64)))
         address = arith.addi(address, offset)
     return address
 

@@ -26,7 +26,8 @@ SLICE_DEPTH = 64  # Inputs in half a block.
 
 def swizzled(dtype: Any) -> tuple[Any, ...]:
     """Activations lie in rows of 128 bytes, whose 16-byte pieces are permuted by `row % 8`."""
-    return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+    tile = (8, 128 // jnp.dtype(dtype).itemsize)
+    return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 def _pieces(x: Ref) -> int:
@@ -104,6 +105,7 @@ class Warpgroup(abc.ABC):
 
         def body(start: Register, count: Register, sources: Any = None) -> list[Register]:
             first = ptx.thread() // _pieces(x)
+            origin: Any
             if sources is None:
                 read, origin = "add.s32 $0, $1, {row}", start + first
             else:
