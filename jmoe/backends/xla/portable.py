@@ -64,7 +64,7 @@ def block_parameters(
 def decode(
     words: jax.Array, position: Position, format: Format, zero: jax.Array | None
 ) -> jax.Array:
-    """`decode(code) - zero_point` for the codes at `position` in `words`, by the book."""
+    """The values of the codes at `position` in `words`, less their zero point, on any device."""
     if not format.is_quantized:
         return words
     codes = (words >> position * format.bits) & (2**format.bits - 1)
@@ -115,17 +115,19 @@ def _through_mantissa(
 
     Taking away that power of two and the zero point is exact.
     """
-    exponent = (127 + 23 - low_bit) << 23
-    power = jnp.uint32(exponent).view(jnp.float32)
-    return ((half & ((2**bits - 1) << low_bit)) | exponent).view(jnp.float32) - (power + zero)
+    exponent = jnp.uint32((127 + 23 - low_bit) << 23)
+    raised = (half & ((2**bits - 1) << low_bit)) | exponent
+    return raised.view(jnp.float32) - (exponent.view(jnp.float32) + zero)
 
 
 def _through_float16(half: jax.Array, low_bit: Position, minifloat: Minifloat) -> jax.Array:
     """Lines a small float up with a float16, whose conversion keeps subnormals.
 
-    shifted to the top          s ee m ............
-    then right, with its sign   s sssee m .........
-    and masked                  s 000ee m 000000000      the value * 2^(bias - 15)
+        shifted to the top           s ee m ............
+        then right, with its sign    s sssee m .........
+        and masked                   s 000ee m 000000000
+
+    Only the bias differs, so the result is the value times 2^(bias - 15).
     """
     magnitude_bits = minifloat.bits - 1
     last_bit = 10 - minifloat.mantissa_bits

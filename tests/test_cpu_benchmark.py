@@ -1,0 +1,31 @@
+"""The CPU benchmark runs, and times nothing that is wrong."""
+
+import importlib
+import json
+
+import pytest
+
+
+@pytest.fixture
+def script():
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    return importlib.import_module("benchmarks.cpu")
+
+
+@pytest.mark.slow
+def test_the_tiny_run_checks_and_times_every_contender(script, capsys):
+    script.main(rounds=1, tiny=True, json=True)
+    report = json.loads(capsys.readouterr().out)
+    ms = {(time["name"], time["tokens"]): time["ms"] for time in report["times"]}
+    goals = {(goal["figure"], goal["tokens"]): goal for goal in report["goals"]}
+    assert {name for name, _ in ms} == {"int4", "int4 in float32", "nvfp4", "ragged_dot", "QMoE"}
+    ratio = goals["int4: time over QMoE", 16]
+    assert ratio["value"] == ms["int4", 16] / ms["QMoE", 16]
+    assert ratio["met"] == (ratio["value"] <= 1)
+
+
+def test_a_wrong_peer_stops_the_run(script):
+    wrong = script.Contender("identity", 1, script.Subject(script.TINY, "int4"), lambda x: x)
+    with pytest.raises(SystemExit, match="identity is off by"):
+        script.race([wrong], rounds=1, burst=0)
