@@ -43,6 +43,12 @@ def compute_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(name)
 
 
+def activation_format(name: str | None) -> str | None:
+    if name not in (None, "fp8"):
+        raise ValueError(f"activation_format is {name!r}; it should be 'fp8' or None")
+    return name
+
+
 def float_array(name: str, value: Any) -> jax.Array:
     array = _array(name, value)
     if array.dtype.name not in FLOATS:

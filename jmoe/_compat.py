@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax._src.config import _check_vma
-from jax._src.core import Primitive  # Its public home, jax.extend, imports Pallas.
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 

@@ -60,16 +60,16 @@ def test_private_jax_names_stay_in_the_compat_modules():
 def test_importing_and_selecting_load_no_accelerator_code_and_start_no_device():
     script = """if True:
         import sys
-        import jax
+        import flax.nnx  # It loads a little of Pallas itself.
 
-        with_jax = set(sys.modules)
+        before = set(sys.modules)
         import jmoe
         from jax._src import xla_bridge
 
         config = jmoe.MoEConfig(hidden_size=64, intermediate_size=64, num_experts=4, top_k=2)
         assert jmoe.select(config, "int4", target="cpu").backend == "xla"
         words = ("pallas", "mosaic", "libtpu", "backends.gpu", "backends.tpu")
-        loaded = [name for name in set(sys.modules) - with_jax if any(w in name for w in words)]
+        loaded = [name for name in set(sys.modules) - before if any(w in name for w in words)]
         assert not loaded, loaded
         for target in ("cuda-sm90", "tpu-v6e"):
             jmoe.select(config, "int4", target=target)

@@ -137,7 +137,9 @@ def qwen():
 
 
 def scratch(function, module, tokens):
-    x = jax.ShapeDtypeStruct((tokens, QWEN.hidden_size), jnp.bfloat16)
+    # JAX 0.10's CPU compiler widens a whole bfloat16 batch in order to slice it.
+    dtype = jnp.bfloat16 if jax.__version_info__ >= (0, 11) else jnp.float32
+    x = jax.ShapeDtypeStruct((tokens, QWEN.hidden_size), dtype)
     return jax.jit(function).lower(module, x).compile().memory_analysis().temp_size_in_bytes
 
 

@@ -32,7 +32,8 @@ def run_composed(
     rows = x[order // top_k]
     if experts.weight_on_input:
         rows = rows.astype(jnp.float32) * expert_weights.reshape(-1, 1)[order]
-    rows = rows.astype(context.dtype)
+    if not context.activations:  # FP8 codes are rounded from `x` itself.
+        rows = rows.astype(context.dtype)
     gate = None if experts.gate is None else project(rows, experts.gate, experts.gate_bias)
     hidden = experts.activation(gate, project(rows, experts.up, experts.up_bias))
     out = project(hidden.astype(context.dtype), experts.down, experts.down_bias)

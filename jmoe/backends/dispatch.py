@@ -1,4 +1,8 @@
-"""Every call into a backend: what is the same for all of them is done here, once."""
+"""Every call into a backend: what is the same for all of them is done here, once.
+
+`multiply_groups` and `run_experts` are the only ways in, so a rule for a transformation, such as a
+gradient, is attached to those two, outside `fold_vmap`.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +16,7 @@ import numpy as np
 from jmoe import _compat
 from jmoe.backends.batching import fold_vmap, in_chunks
 from jmoe.backends.composed import composed_scratch_bytes, run_composed
-from jmoe.backends.protocol import Backend, Context, Experts, Groups
+from jmoe.backends.protocol import Backend, Context, Experts, Groups, Problem
 from jmoe.backends.selection import PORTABLE_LAYOUT, Selection
 from jmoe.formats.packed import PackedWeights
 
@@ -26,8 +30,13 @@ class Runner:
     context: Context
 
     @classmethod
-    def of(cls, selection: Selection, dtype: np.dtype) -> "Runner":
-        context = Context(target=selection.target, dtype=dtype, interpret=selection.interpret)
+    def of(cls, selection: Selection, problem: Problem) -> "Runner":
+        context = Context(
+            target=selection.target,
+            dtype=problem.dtype,
+            interpret=selection.interpret,
+            activations=problem.activations,
+        )
         return cls(selection._implementation, context)
 
     def __hash__(self) -> int:
@@ -132,8 +141,15 @@ def clean_routes(
     )
 
 
+def clip_to_int32(values: jax.Array, low: int, high: int) -> jax.Array:
+    """Integers of any type to int32, clipped before they are narrowed."""
+    limits = jnp.iinfo(values.dtype)
+    low, high = max(low, int(limits.min)), min(high, int(limits.max))
+    return jnp.clip(values, low, high).astype(jnp.int32)
+
+
 def _enter(runner: Runner, compute: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """`compute`, refused on a platform that its kernels were not made for."""
+    """`compute`, refused on a platform that it was not made for, and hidden from `check_vma`."""
     backend, target = runner.backend, runner.context.target
 
     def guarded(rows: Any, shared: Any) -> jax.Array:

@@ -30,6 +30,8 @@ _EXPERTS = 4
 _TOP_K = 2
 _TOKENS = (1, 512)  # A decode form and a prefill form, unless a backend gives `probe_tokens`.
 _TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-4}  # For the worst row or column, not the mean.
+# A last-bit difference in a hidden row can move its FP8 code by a whole step, of about 9%.
+_ROUNDED_LAYER_TOLERANCE = 0.15
 
 _suspended = contextvars.ContextVar("suspended", default=False)
 
@@ -54,6 +56,12 @@ class _Probe:
     biases: bool = False
     weight_on_input: bool = False
 
+    @property
+    def tolerance(self) -> float:
+        if self.activation and self.problem.activations:
+            return _ROUNDED_LAYER_TOLERANCE
+        return _TOLERANCES[self.problem.dtype.name]
+
 
 def choose_checked(
     problem: Problem,
@@ -69,22 +77,14 @@ def choose_checked(
     device = attached_device()
     if interpret or _suspended.get() or target != target_of(device):
         return choose(problem, target, backend, interpret=interpret)
-    probe = _Probe(problem=problem)
-    if experts is not None:
-        probe = _Probe(
-            problem=problem,
-            experts=min(experts.count, _EXPERTS),
-            activation=experts.activation,
-            biases="biases" in experts.features,
-            weight_on_input=experts.weight_on_input,
-        )
     failures = []
 
     def veto(candidate: Backend) -> Iterator[str]:
         if candidate.name == registry.FALLBACK:
             return
-        runner = Runner(candidate, Context(target=target, dtype=problem.dtype))
-        if fault := _fault(runner, probe, device):
+        context = Context(target=target, dtype=problem.dtype, activations=problem.activations)
+        faults = (_fault(Runner(candidate, context), p, device) for p in _probes(problem, experts))
+        if fault := next(filter(None, faults), None):
             failures.append(f"{candidate.name} {fault}, for {describe(problem)} on {target}")
             if jax.process_count() > 1:
                 raise RuntimeError(
@@ -99,6 +99,21 @@ def choose_checked(
     if selection.backend == registry.FALLBACK:
         return selection
     return dataclasses.replace(selection, check="passed")
+
+
+def _probes(problem: Problem, experts: Experts | None) -> Iterator[_Probe]:
+    """The form that will run; with FP8 activations, which blur that, also each format's matmul."""
+    if experts is None or problem.activations:
+        for projection in {p.format: p for p in problem.projections}.values():
+            yield _Probe(problem=dataclasses.replace(problem, projections=(projection,)))
+    if experts is not None:
+        yield _Probe(
+            problem=problem,
+            experts=min(experts.count, _EXPERTS),
+            activation=experts.activation,
+            biases="biases" in experts.features,
+            weight_on_input=experts.weight_on_input,
+        )
 
 
 @functools.cache
@@ -125,7 +140,7 @@ def _compare(runner: Runner, probe: _Probe, device: jax.Device) -> str | None:
             return f"failed its first-use check with {type(error).__name__}: {cause}"
     for result in results:
         difference = _worst_difference(result, expected)
-        if not difference <= _TOLERANCES[probe.problem.dtype.name]:
+        if not difference <= probe.tolerance:
             return (
                 f"failed its first-use check: at {len(result)} tokens it differs from xla "
                 f"by {difference:.2g}"

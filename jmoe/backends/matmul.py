@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
-from jmoe.backends.dispatch import Runner, multiply_groups
+from jmoe.backends.dispatch import Runner, clip_to_int32, multiply_groups
 from jmoe.backends.protocol import Groups, Problem
 from jmoe.backends.selection import (
     BackendChoice,
@@ -31,12 +32,13 @@ _advised: set[str] = set()
 def grouped_matmul(
     x: ArrayLike,
     w: QuantizedWeights | ArrayLike,
-    group_sizes: ArrayLike,
+    group_sizes: ArrayLike | Sequence[int],
     *,
     group_offset: ArrayLike = 0,
     backend: BackendChoice = None,
     dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
+    activation_format: str | None = None,
 ) -> jax.Array:
     """Multiplies each group of consecutive rows by its own expert: `[M, K]` to `[M, N]`.
 
@@ -53,6 +55,7 @@ def grouped_matmul(
         backend: A name, or an ordered list of names, one of which must run.
         dtype: The least precision of the matmul: by default float32 for float32 `x`, else bfloat16.
         out_dtype: By default `x`'s.
+        activation_format: `fp8` first rounds `x` to e4m3, scaled by row and 128 inputs.
     """
     x, weights = _checks.float_array("x", x), as_weights("w", w)
     sizes = _checks.integer_array("group_sizes", group_sizes)
@@ -78,14 +81,12 @@ def grouped_matmul(
     if dtype is None:
         dtype = jnp.float32 if x.dtype.itemsize >= 4 else jnp.bfloat16
 
-    problem = problem_of([weights.packed], dtype)
+    problem = problem_of([weights.packed], dtype, activation_format)
     if weights.prepared_for:
         selection = _confirm(weights.prepared_for, problem, backend)
     else:
         selection = _in_place(problem, backend)
-    return _multiply(
-        Runner.of(selection, problem.dtype), x, weights.packed, sizes, offset, out_dtype
-    )
+    return _multiply(Runner.of(selection, problem), x, weights.packed, sizes, offset, out_dtype)
 
 
 @functools.partial(jax.jit, static_argnames="out_dtype")
@@ -107,17 +108,10 @@ def _bounds(sizes: jax.Array, offset: jax.Array, rows: int, experts: int) -> jax
     """`[experts + 1]` row bounds. An expert whose group does not exist gets no rows."""
     # Each sum stops at `rows`, so that sizes near 2**31 cannot wrap around.
     ends = jax.lax.associative_scan(
-        lambda a, b: a + jnp.minimum(b, rows - a), _clip(sizes, 0, rows)
+        lambda a, b: a + jnp.minimum(b, rows - a), clip_to_int32(sizes, 0, rows)
     )
-    wanted = _clip(offset, -experts, len(sizes)) + jnp.arange(experts + 1, dtype=jnp.int32)
+    wanted = clip_to_int32(offset, -experts, len(sizes)) + jnp.arange(experts + 1, dtype=jnp.int32)
     return jnp.pad(ends, (1, 0))[jnp.clip(wanted, 0, len(sizes))]
-
-
-def _clip(values: jax.Array, low: int, high: int) -> jax.Array:
-    """Integers of any type to int32, clipped before they are narrowed."""
-    limits = jnp.iinfo(values.dtype)
-    low, high = max(low, int(limits.min)), min(high, int(limits.max))
-    return jnp.clip(values, low, high).astype(jnp.int32)
 
 
 def _confirm(selection: Selection, problem: Problem, backend: BackendChoice) -> Selection:
@@ -131,7 +125,7 @@ def _confirm(selection: Selection, problem: Problem, backend: BackendChoice) -> 
     if reasons := reasons_against(selection._implementation, problem, selection.target):
         raise ValueError(
             f"w is prepared for {selection.backend}, which cannot run {describe(problem)}: "
-            f"{'; '.join(reasons)}. Pass the same dtype to w.prepare and to grouped_matmul"
+            f"{'; '.join(reasons)}. Pass the same dtype and activation_format to w.prepare"
         )
     return selection
 

@@ -67,14 +67,13 @@ def choose(
         if implementation is None or reasons or (reasons := tuple(veto(implementation))):
             rejected[name] = reasons
             continue
-        generic = f"{target} is not a device that jmoe knows, so it is treated as a generic one"
         return Selection(
             backend=name,
             target=target,
             interpret=interpret,
             rejected=rejected,
             check="not needed" if name == registry.FALLBACK else "unchecked",
-            notes=(generic,) if target.generic else (),
+            notes=tuple(_notes(problem, target)),
             _implementation=implementation,
             _named=named,
         )
@@ -130,7 +129,15 @@ def name_of(backend: str | Backend) -> str:
 
 def describe(problem: Problem) -> str:
     shapes = dict.fromkeys(f"{p.format} [{p.k}, {p.n}]" for p in problem.projections)
-    return f"{' and '.join(shapes)} in {problem.dtype.name}"
+    rounded = f" with {problem.activations} activations" if problem.activations else ""
+    return f"{' and '.join(shapes)} in {problem.dtype.name}{rounded}"
+
+
+def _notes(problem: Problem, target: Target) -> Iterable[str]:
+    if target.generic:
+        yield f"{target} is not a device that jmoe knows, so it is treated as a generic one"
+    if problem.activations:
+        yield f"chosen for {problem.activations} activations"
 
 
 def _check_known(source: str, named: Named) -> None:

@@ -1,7 +1,6 @@
 """Expert weights as users hold them: packed arrays, and the backend that they are packed for."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +18,7 @@ from jmoe.formats.arrays import from_arrays
 from jmoe.formats.dequantize import dequantize as dequantize_packed
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.quantize import quantize as quantize_packed
-from jmoe.formats.spec import FAMILIES, FLOAT_DTYPES, Format
+from jmoe.formats.spec import FAMILIES, FLOAT_DTYPES
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -84,6 +83,7 @@ class QuantizedWeights:
         backend: BackendChoice = None,
         interpret: bool = False,
         dtype: DTypeLike = jnp.bfloat16,
+        activation_format: str | None = None,
     ) -> "QuantizedWeights":
         """The same weights, repacked for the best backend.
 
@@ -92,10 +92,11 @@ class QuantizedWeights:
             backend: A name or an ordered list; by default the one last named, if any.
             interpret: Whether to run kernels in their interpreter, on the CPU.
             dtype: The `dtype` that `grouped_matmul` will be called with.
+            activation_format: Likewise.
         """
         if backend is None and self.prepared_for:
             backend = self.prepared_for._named
-        problem = problem_of([self.packed], dtype)
+        problem = problem_of([self.packed], dtype, activation_format)
         return self._repacked(choose_checked(problem, resolve_target(target), backend, interpret))
 
     def portable(self) -> "QuantizedWeights":
@@ -155,6 +156,15 @@ def dequantize(weights: QuantizedWeights, dtype: DTypeLike = jnp.float32) -> jax
     return dequantize_packed(weights.portable().packed, dtype)
 
 
+def wrap_floats(array: jax.Array) -> QuantizedWeights:
+    """A float `[E, K, N]` array, or an abstract one, as weights in its unquantized format."""
+    for name, dtype in FLOAT_DTYPES.items():
+        if array.dtype == dtype:
+            packed = PackedWeights({"codes": array}, FAMILIES[name], *array.shape[1:])
+            return QuantizedWeights(packed)
+    raise TypeError(f"experts have dtype {array.dtype}; it should be bfloat16, float16 or float32")
+
+
 def as_weights(name: str, value: Any) -> QuantizedWeights:
     """The argument `name` as weights. A float `[E, K, N]` array is wrapped as it is."""
     if isinstance(value, PackedWeights):
@@ -162,24 +172,24 @@ def as_weights(name: str, value: Any) -> QuantizedWeights:
     elif not isinstance(value, QuantizedWeights):
         array = _checks.at_most_float32(_checks.float_array(name, value))
         _checks.check_shape(name, array.shape, experts=None, inputs=None, outputs=None)
-        format = _float_format(array.dtype)
-        value = QuantizedWeights(PackedWeights({"codes": array}, format, *array.shape[1:]))
+        value = wrap_floats(array)
     if 0 in value.shape:
         raise ValueError(f"{name} has shape {list(value.shape)}; no axis should be empty")
     return value
 
 
-def problem_of(projections: Iterable[PackedWeights], dtype: DTypeLike) -> Problem:
+def problem_of(
+    projections: Iterable[PackedWeights], dtype: DTypeLike, activation_format: str | None = None
+) -> Problem:
     """What a backend must be able to do in order to multiply by these."""
     shapes = tuple(Projection(format=w.format, k=w.k, n=w.n) for w in projections)
-    return Problem(projections=shapes, dtype=_checks.compute_dtype(dtype))
-
-
-@functools.cache
-def _float_format(dtype: DTypeLike) -> Format:
-    return next(FAMILIES[name] for name, kind in FLOAT_DTYPES.items() if kind == dtype)
+    return Problem(
+        projections=shapes,
+        dtype=_checks.compute_dtype(dtype),
+        activations=_checks.activation_format(activation_format),
+    )
 
 
 def _runner(selection: Selection) -> Runner:
     """For packing, which does not depend on the precision."""
-    return Runner.of(selection, jnp.dtype(jnp.bfloat16))
+    return Runner.of(selection, problem_of((), jnp.bfloat16))

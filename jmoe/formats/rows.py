@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jmoe.formats.elements import MINIFLOATS
+
 BLOCK = 128
 _LARGEST_CODE = 448
 _SMALLEST_SCALE = 2.0**-126  # Keeps a block of zeros from dividing by zero.
@@ -15,3 +17,11 @@ def quantize_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     scales = jnp.maximum(jnp.abs(blocks).max(axis=-1) * (1 / _LARGEST_CODE), _SMALLEST_SCALE)
     codes = jnp.clip(blocks / scales[..., None], -_LARGEST_CODE, _LARGEST_CODE)
     return codes.astype(jnp.float8_e4m3fn).reshape(rows, -1), scales
+
+
+def round_rows(x: jax.Array) -> jax.Array:
+    """The float32 `[M, K]` values that `quantize_rows` leaves of `x`."""
+    codes, scales = quantize_rows(x)
+    # Through the bits, since XLA may drop a cast to e4m3 that a cast back undoes.
+    values = MINIFLOATS["e4m3"].decode(codes.view(jnp.uint8))
+    return (values * jnp.repeat(scales, BLOCK, axis=1))[:, : x.shape[1]]

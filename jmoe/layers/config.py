@@ -50,6 +50,8 @@ class MoEConfig:
         expert_bias: Whether the routed experts' projections have biases.
         shared_expert: An expert that every token uses.
         dtype: bfloat16 or float32: the least precision that the expert matmuls may use.
+        activation_format: `fp8` rounds the inputs of the routed experts' matmuls to e4m3, scaled
+            by token and 128 inputs. It changes the result by a few percent.
     """
 
     hidden_size: int
@@ -64,6 +66,7 @@ class MoEConfig:
     expert_bias: bool = False
     shared_expert: SharedExpert | None = None
     dtype: DTypeLike = jnp.bfloat16
+    activation_format: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("hidden_size", "intermediate_size", "num_experts", "top_k"):
@@ -73,6 +76,7 @@ class MoEConfig:
         _checks.check_type("activation", self.activation, Activation)
         _checks.check_type("shared_expert", self.shared_expert, SharedExpert, None)
         object.__setattr__(self, "dtype", _checks.compute_dtype(self.dtype))
+        _checks.activation_format(self.activation_format)
         if self.top_k > self.num_experts:
             raise ValueError(
                 f"top_k is {self.top_k}; it should be at most num_experts, {self.num_experts}"
@@ -119,5 +123,7 @@ def select(
     formats = projection_formats(config, format)
     shapes = projection_shapes(config, config.intermediate_size)
     projections = tuple(Projection(format=formats[p], k=k, n=n) for p, (k, n) in shapes.items())
-    problem = Problem(projections=projections, dtype=jnp.dtype(config.dtype))
+    problem = Problem(
+        projections=projections, dtype=jnp.dtype(config.dtype), activations=config.activation_format
+    )
     return choose(problem, resolve_target(target), backend)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jmoe.backends.dispatch import Runner
@@ -14,7 +13,7 @@ from jmoe.backends.protocol import Experts, Problem, Target
 from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import BackendChoice, Selection, choose_in_place
 from jmoe.backends.targets import attached_target
-from jmoe.backends.weights import QuantizedWeights, as_weights, problem_of
+from jmoe.backends.weights import QuantizedWeights, problem_of, wrap_floats
 from jmoe.layers.config import MoEConfig
 
 PROJECTIONS = ("gate", "up", "down")
@@ -50,9 +49,8 @@ class ExpertSet(nnx.Module):
         return {name: v.get_value() for name, v in variables.items() if v is not None}
 
     def projections(self) -> dict[str, QuantizedWeights]:
-        return {
-            name: as_weights(name, v) for name, v in self.arrays().items() if name in PROJECTIONS
-        }
+        held = {name: value for name, value in self.arrays().items() if name in PROJECTIONS}
+        return {name: wrap_floats(a) for name, a in held.items()} if self.is_float else held
 
     @property
     def is_float(self) -> bool:
@@ -71,8 +69,8 @@ class ExpertSet(nnx.Module):
         return choose_in_place(self._problem(config), attached_target(), backend)
 
     def bind(self, config: MoEConfig) -> tuple[Runner, Experts]:
-        """What `run_experts` takes."""
-        return Runner.of(self.selection(config), np.dtype(config.dtype)), self._experts(config)
+        """What `run_experts` takes, once `Layer.at` has set the first expert."""
+        return Runner.of(self.selection(config), self._problem(config)), self._experts(config)
 
     def prepare(
         self, config: MoEConfig, target: Target, backend: BackendChoice, interpret: bool
@@ -94,14 +92,15 @@ class ExpertSet(nnx.Module):
         return ExpertSet(self.arrays() | thaw(portable), shared=self.shared)
 
     def _problem(self, config: MoEConfig) -> Problem:
-        return problem_of((w.packed for w in self.projections().values()), config.dtype)
+        packed = (w.packed for w in self.projections().values())
+        return problem_of(packed, config.dtype, None if self.shared else config.activation_format)
 
     def _experts(self, config: MoEConfig) -> Experts:
         packed = {name: w.packed for name, w in self.projections().items()}
         fields: dict[str, Any] = {"gate": None, **self.arrays(), **packed}
         return Experts(
             **fields,
-            first_expert=np.int32(0),  # type: ignore[arg-type]
+            first_expert=None,  # type: ignore[arg-type]
             count=1 if self.shared else config.num_experts,
             activation=config.activation,
             weight_on_input=config.routing.weight_on_input and not self.shared,

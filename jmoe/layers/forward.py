@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jmoe import _checks
 from jmoe.backends.batching import in_chunks
-from jmoe.backends.dispatch import Runner, clean_routes, run_experts
+from jmoe.backends.dispatch import Runner, clean_routes, clip_to_int32, run_experts
 from jmoe.backends.protocol import Experts
 from jmoe.formats.packed import PackedWeights
 from jmoe.layers.config import MoEConfig
@@ -27,17 +27,19 @@ class Layer:
     routed: tuple[Runner, Experts]
     shared: tuple[Runner, Experts] | None
 
-    def at(self, index: jax.Array) -> "Layer":
-        """One layer of a stack. The experts stay where they are, and only their offset moves."""
-        layers = len(self.routing["router"])
-        index = jnp.clip(index, 0, min(layers - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
+    def at(self, index: jax.Array | None) -> "Layer":
+        """One layer of a stack, or for None the only one. No expert moves; only an offset does."""
+        routing, place = self.routing, jnp.int32(0)
+        if index is not None:
+            place = clip_to_int32(index, 0, len(routing["router"]) - 1)
+            routing = {name: array[place] for name, array in routing.items()}
 
         def move(runner: Runner, experts: Experts) -> tuple[Runner, Experts]:
-            return runner, dataclasses.replace(experts, first_expert=index * experts.count)
+            return runner, dataclasses.replace(experts, first_expert=place * experts.count)
 
         return Layer(
             config=self.config,
-            routing={name: array[index] for name, array in self.routing.items()},
+            routing=routing,
             routed=move(*self.routed),
             shared=move(*self.shared) if self.shared else None,
         )
@@ -48,9 +50,7 @@ def forward(
     layer: Layer, x: jax.Array, routes: Routes | None = None, index: jax.Array | None = None
 ) -> jax.Array:
     """`[..., H]` to `[..., H]`, by the caller's `routes` if given, through layer `index` if any."""
-    if index is not None:
-        layer = layer.at(index)
-    config = layer.config
+    layer, config = layer.at(index), layer.config
     tokens = x.reshape(-1, config.hidden_size)
 
     def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -236,6 +237,7 @@ class MoE(LayerState):
         target: str | Target | None = None,
         backend: BackendChoice = None,
         interpret: bool = False,
+        activation_format: str | EllipsisType | None = ...,
     ) -> "MoE":
         """A new layer, repacked for the best backend. Float routed experts are frozen by this.
 
@@ -243,15 +245,18 @@ class MoE(LayerState):
             target: The kind of device; by default the attached one.
             backend: A name or an ordered list; by default the one last named, if any.
             interpret: Whether to run kernels in their interpreter, on the CPU.
+            activation_format: Replaces the config's, if given.
         """
-        resolved, backend = resolve_target(target), self._backend(backend)
+        resolved, backend, config = resolve_target(target), self._backend(backend), self.config
+        if activation_format is not ...:
+            config = dataclasses.replace(config, activation_format=activation_format)
 
         def repack(experts: ExpertSet) -> ExpertSet:
             if experts.shared and experts.is_float:
                 return experts.portable()
-            return experts.prepare(self.config, resolved, backend, interpret)
+            return experts.prepare(config, resolved, backend, interpret)
 
-        return self._with(repack)
+        return self._with(repack, config)
 
     def portable(self) -> "MoE":
         """A new layer in the portable layout, bit for bit: the one to save. It runs on `xla`."""
@@ -272,11 +277,13 @@ class MoE(LayerState):
         _checks.check_shape("x", x.shape, tokens=None, hidden_size=self.config.hidden_size)
         return x
 
-    def _with(self, change: Callable[[ExpertSet], ExpertSet]) -> "MoE":
+    def _with(
+        self, change: Callable[[ExpertSet], ExpertSet], config: MoEConfig | None = None
+    ) -> "MoE":
         """A new layer, with `change` applied to the routed experts and to the shared one."""
         experts, shared = change(self.experts), change(self.shared) if self.shared else None
         parts = Parts(routing=self._routing(), experts=experts, shared=shared, notes=self.notes)
-        return type(self)(self.config, _parts=parts)
+        return type(self)(config or self.config, _parts=parts)
 
 
 def _split(arrays: Mapping[str, Any], notes: Notes) -> Parts:

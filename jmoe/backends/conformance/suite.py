@@ -11,7 +11,12 @@ import numpy as np
 
 from jmoe._checks import compute_dtype
 from jmoe.backends import first_use, registry
-from jmoe.backends.conformance import layer_cases, matmul_cases, program_cases  # noqa: F401
+from jmoe.backends.conformance import (  # noqa: F401
+    activation_cases,
+    layer_cases,
+    matmul_cases,
+    program_cases,
+)
 from jmoe.backends.conformance.case import CASES, Case, Scope
 from jmoe.backends.conformance.trial import Declined, Programs, Trial
 from jmoe.backends.protocol import Backend, Target
