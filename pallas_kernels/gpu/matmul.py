@@ -87,12 +87,13 @@ def grouped_matmul(
 
     stages, slices = tiling.stages, x.dtype.itemsize
     x_shape = (stages, slices, tiling.rows, BLOCK_DEPTH // slices)
+    scale_stages: Any = None if x_scales is None else plgpu.SMEM((stages, 128), jnp.float32)
     out = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(shape, out_dtype),
         scratch_types={
             "x_stages": plgpu.SMEM(x_shape, x.dtype, transforms=swizzled(x.dtype)),
-            "scale_stages": None if x_scales is None else plgpu.SMEM((stages, 128), jnp.float32),
+            "scale_stages": scale_stages,
             "weight_stages": [
                 plgpu.SMEM((stages, tiling.blocks, operand.encoding.block_words), jnp.uint32)
                 for operand in operands

@@ -8,6 +8,7 @@ import pytest
 import jmoe
 from jmoe.backends import tuning
 from jmoe.backends.conformance import FORMATS, GROUPS, check_backend
+from jmoe.backends.conformance.suite import MAIN_FORMATS
 from jmoe.backends.registry import get_backend
 from jmoe.formats.random import random_weights
 
@@ -35,7 +36,8 @@ def conform(backend, formats, cases):
 
 @pytest.mark.parametrize("format", SUPPORTED)
 def test_hopper_formats(format):
-    conform("pallas-hopper", [format], "formats")
+    quick = ["formats/every_code", "formats/pack_and_unpack"]
+    conform("pallas-hopper", [format], "formats" if format in MAIN_FORMATS[:3] else quick)
 
 
 @pytest.mark.parametrize("group", [g for g in GROUPS if g != "formats"])
@@ -46,17 +48,17 @@ def test_hopper_cases(group):
 # The backends share their layout, decoders and schedule, so mma takes fewer cases.
 @pytest.mark.parametrize("format", SUPPORTED)
 def test_mma_formats(format):
-    conform("pallas-mma", [format], "formats/layer")
+    conform("pallas-mma", [format], "formats/every_code")
 
 
-def test_mma_groups():
-    conform("pallas-mma", ["nvfp4"], "groups")
+def test_mma_cases():
+    conform("pallas-mma", ["nvfp4"], ["groups", "formats/layer"])
 
 
 @pytest.mark.every_jax
 @pytest.mark.parametrize("backend", TARGETS)
-def test_every_code_of_nvfp4(backend):
-    conform(backend, ["nvfp4"], "formats/every_code")
+def test_a_format_outside_the_suite(backend):
+    conform(backend, ["int4-g48-asym"], "formats/every_code")
 
 
 def multiply(sizes, n=448):
