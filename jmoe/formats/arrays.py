@@ -12,7 +12,7 @@ import numpy as np
 from jmoe.formats.elements import MINIFLOATS, SCALE_DTYPES
 from jmoe.formats.packed import PackedWeights, pack_fields, portable_shapes
 from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
-from jmoe.formats.stacking import Arrays, as_array, check_stack_shape, is_traced, stack_experts
+from jmoe.formats.stacking import Arrays, check_stack_shape, is_traced, stack_experts
 
 _CODE_DTYPES = {"e2m1": jnp.float4_e2m1fn, "e4m3": jnp.float8_e4m3fn}
 _FORMATS_WITH = {
@@ -53,7 +53,11 @@ def from_arrays(
         "expert_scales": expert_scales,
         "permutation": permutation,
     }
-    arrays = {name: as_array(value) for name, value in given.items() if value is not None}
+    arrays: dict[str, Any] = {
+        name: jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        for name, value in given.items()
+        if value is not None
+    }
     check_stack_shape("codes", np.shape(codes))
     format = _with_scale_type(format, arrays.get("scales"))
     _check_shapes(arrays, format)
@@ -164,7 +168,6 @@ def _check_floats(name: str, array: Any, dtype: Any) -> None:
 
 def _convert(name: str, array: Any, dtype: Any) -> Any:
     """`array` as `dtype`, or as its uint8 bit patterns if that is an 8-bit float."""
-    array = array if is_traced(array) else np.asarray(array)
     _check_floats(name, array, dtype)
     if array.dtype == np.uint8:
         return array

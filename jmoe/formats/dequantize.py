@@ -17,7 +17,7 @@ __all__ = ["decode_scales", "dequantize"]
 def dequantize(packed: PackedWeights, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """The logical `[E, K, N]` weights, computed in int32 and float32 and rounded once.
 
-    Any permutation is undone. Results below 2^-126 may be flushed to zero, as XLA does.
+    Any permutation is undone. XLA may flush float scales and results below 2^-126 to zero.
     """
     if jnp.dtype(dtype) not in FLOAT_DTYPES.values():
         raise ValueError(f"dtype is {jnp.dtype(dtype)}; it should be float32, bfloat16 or float16")

@@ -11,9 +11,8 @@ from jax import lax
 from jmoe.formats.elements import MINIFLOATS, decode_scales, encode_scales
 from jmoe.formats.packed import PackedWeights, from_blocks, pack_fields, to_blocks
 from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
-from jmoe.formats.stacking import Arrays, as_array, check_stack_shape, is_traced, stack_experts
+from jmoe.formats.stacking import Arrays, check_stack_shape, is_traced, stack_experts
 
-METHODS = ("search", "nearest")
 _WITHIN_BLOCK = (1, 3)
 
 
@@ -24,8 +23,9 @@ def quantize(weights: Any, format: str | Format, *, method: str = "search") -> P
     tries others, and keeps the one with the least squared error. Weights that are not finite, or
     too large for the format, are refused unless they are traced.
     """
-    format, weights = parse_format(format), as_array(weights)
-    if method not in METHODS:
+    format = parse_format(format)
+    weights = weights if isinstance(weights, jax.Array) else np.asarray(weights)
+    if method not in ("search", "nearest"):
         raise ValueError(f"method is {method!r}; it should be 'search' or 'nearest'")
     check_stack_shape("weights", weights.shape)
     if not jnp.issubdtype(weights.dtype, jnp.floating):

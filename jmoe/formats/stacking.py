@@ -6,18 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 Arrays = dict[str, jax.Array]
 
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def as_array(value: Any) -> Any:
-    """A JAX array as it is; anything else as a NumPy array, which stays on the host."""
-    return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
 def check_stack_shape(name: str, shape: tuple[int, ...]) -> None:

@@ -1,0 +1,143 @@
+"""Loading by name, from a stand-in for the Hugging Face Hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import os
+import socket
+import threading
+
+import numpy as np
+import pytest
+from checkpoint_support import build, by_layer, ct_integers, save, values_of
+from huggingface_hub import close_session, constants
+
+import jmoe
+from jmoe.cli.app import main
+
+COMMITS = {"main": "a" * 40, "old": "b" * 40}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        _, owner, name, *rest = self.path.split("/")
+        if owner != "test" or name not in ("model", "gated"):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if name == "gated" and self.headers.get("Authorization") != "Bearer test-token":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        _, revision, file = rest
+        commit = COMMITS.get(revision, revision)
+        if commit not in COMMITS.values():
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        path, headers = hub.root / commit / file, {"X-Repo-Commit": commit}
+        if not path.exists():
+            return self.reply(404, headers | {"X-Error-Code": "EntryNotFound"})
+        body = path.read_bytes()
+        headers["ETag"] = hashlib.sha256(body).hexdigest()
+        if wanted := self.headers.get("Range"):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            return self.reply(206, headers, body[first : last + 1])
+        if self.command == "GET":
+            hub.downloads.add(file)
+        self.reply(200, headers, body)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.root, server.downloads, server.expected = tmp_path, set(), {}
+    for revision, convention in {"main": ct_integers(4, 32), "old": None}.items():
+        config, tensors, server.expected[revision] = build(convention, layers=3)
+        save(tmp_path / COMMITS[revision], config, tensors, by_layer)
+
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "no-token"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    for name in [n for n in os.environ if n.lower().endswith("_proxy") or n == "HF_TOKEN"]:
+        monkeypatch.delenv(name)
+    resolve = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        assert host == "127.0.0.1"
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    close_session()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    close_session()
+    server.shutdown()
+    server.server_close()
+
+
+def assert_last_layer(hub, name="test/model", revision=None):
+    down = jmoe.load_layer(name, 2, revision=revision).weights()["down"]
+    np.testing.assert_array_equal(values_of(down), hub.expected[revision or "main"]["down"])
+
+
+def test_only_the_shards_of_the_layer_are_fetched(hub):
+    assert_last_layer(hub)
+    shards = {"2.safetensors", "2-scales.safetensors"}
+    assert hub.downloads == {"config.json", "model.safetensors.index.json", *shards}
+
+
+def test_a_bad_request_fetches_no_shard(hub):
+    for options in ({"layer": 3}, {"quantize": "int3"}, {"backend": "none"}, {"dtype": np.int8}):
+        with pytest.raises(ValueError):
+            jmoe.load_layer("test/model", **options)
+    assert hub.downloads == {"config.json"}
+
+
+def test_inspect_downloads_no_shard(hub, capsys):
+    reports = []
+    for model in ("test/model", str(hub.root / COMMITS["main"])):
+        with pytest.raises(SystemExit, match="0"):
+            main(["inspect", model, "--json", "--memory", "1"])
+        reports.append(json.loads(capsys.readouterr().out) | {"model": None})
+    assert reports[0] == reports[1]
+    assert hub.downloads == {"config.json", "model.safetensors.index.json"}
+
+
+def test_revisions_and_the_offline_cache(hub, monkeypatch):
+    assert_last_layer(hub, revision="old")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_last_layer(hub, revision="old")
+    with pytest.raises(ValueError, match=r"1\.safetensors is not in the Hugging Face cache"):
+        jmoe.load_layer("test/model", 1, revision="old")
+
+
+def test_a_gated_model_needs_a_token(hub, monkeypatch):
+    with pytest.raises(ValueError, match="test/gated: it is gated"):
+        jmoe.load_layer("test/gated")
+    monkeypatch.setenv("HF_TOKEN", "test-token")
+    assert_last_layer(hub, "test/gated")
+
+
+def test_what_the_hub_lacks(hub):
+    (hub.root / COMMITS["main"] / "0.safetensors").unlink()
+    for name, revision, message in [
+        ("test/absent", None, "no such folder, and no such model"),
+        ("test/model", "new", "no revision 'new'"),
+        ("test/model", None, "0.safetensors is missing from test/model"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jmoe.load_layer(name, revision=revision)
