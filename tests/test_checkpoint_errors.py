@@ -224,6 +224,8 @@ def test_a_layer_with_no_experts(tmp_path):
     refused(tmp_path, "layer 6 is out of range", layer=6)
     refused(tmp_path, "layer -1 is out of range", layer=-1)
     refused(tmp_path, "no tensors for the MoE block of layer 2", layer=2)
+    with pytest.raises(TypeError, match="layer is '0'"):
+        jmoe.load_layer(tmp_path, "0")
 
 
 def test_a_path_that_is_no_folder(folder):

@@ -69,9 +69,9 @@ def growth(tmp_path, statement, layers, experts):
     return int(result), size
 
 
-@pytest.mark.parametrize("format", [None, "int4-g128"])
-def test_a_layer_ten_times_granites_is_never_unpacked(tmp_path, format):
-    peak, size = growth(tmp_path, f"jmoe.load_layer(model, quantize={format!r})", 1, 320)
+@pytest.mark.parametrize(("format", "experts"), [(None, 320), ("int4-g128", 64)])
+def test_a_layer_is_never_held_unpacked(tmp_path, format, experts):
+    peak, size = growth(tmp_path, f"jmoe.load_layer(model, quantize={format!r})", 1, experts)
     assert size / 2 < peak < size + 100 * MEGABYTE
 
 

@@ -96,6 +96,8 @@ class Checkpoint:
 
     def block(self, layer: int) -> Block:
         """Fetches the shards that hold this layer's block, and no others."""
+        if not hasattr(layer, "__index__"):
+            raise TypeError(f"layer is {layer!r}; it should be an integer")
         layer = operator.index(layer)
         if layer not in self.moe_layers:
             cause = "dense" if 0 <= layer < self.depth else f"out of range for {self.depth} layers"
