@@ -29,7 +29,7 @@ from jmoe.formats.random import random_weights
 _EXPERTS = 4
 _TOP_K = 2
 _TOKENS = (1, 512)  # A decode form and a prefill form, unless a backend gives `probe_tokens`.
-_TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-4}  # For the worst row or column, not the mean.
+TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-4}  # For the worst row or column, not the mean.
 # A last-bit difference in a hidden row can move its FP8 code by a whole step, of about 9%.
 _ROUNDED_LAYER_TOLERANCE = 0.15
 
@@ -60,7 +60,7 @@ class _Probe:
     def tolerance(self) -> float:
         if self.activation and self.problem.activations:
             return _ROUNDED_LAYER_TOLERANCE
-        return _TOLERANCES[self.problem.dtype.name]
+        return TOLERANCES[self.problem.dtype.name]
 
 
 def choose_checked(
@@ -136,8 +136,7 @@ def _compare(runner: Runner, probe: _Probe, device: jax.Device) -> str | None:
             weights = [repack(runner, projection) for projection in weights]
             results = [_run(runner, probe, weights, *(a[:t] for a in inputs)) for t in forms]
         except Exception as error:  # Compilers and drivers raise many kinds.
-            cause = str(error).strip().partition("\n")[0][:300]
-            return f"failed its first-use check with {type(error).__name__}: {cause}"
+            return f"failed its first-use check with {summarize(error)}"
     for result in results:
         difference = _worst_difference(result, expected)
         if not difference <= probe.tolerance:
@@ -146,6 +145,12 @@ def _compare(runner: Runner, probe: _Probe, device: jax.Device) -> str | None:
                 f"by {difference:.2g}"
             )
     return None
+
+
+def summarize(error: Exception) -> str:
+    """Its type and the start of its message, which from a compiler can run to pages."""
+    cause = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {cause}"
 
 
 def _inputs(probe: _Probe, tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

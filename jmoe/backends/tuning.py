@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jmoe._config import _CHECKOUT, _INSTALLED
+from jmoe._config import config_path
 from jmoe.backends.protocol import Context
 from jmoe.backends.targets import attached_device, target_of
 
@@ -20,7 +20,7 @@ Candidate = TypeVar("Candidate")
 #: By kind of device and then by key: a `winner`, and what was measured.
 Table = dict[str, dict[str, dict[str, Any]]]
 
-SHIPPED = (_INSTALLED if _INSTALLED.is_dir() else _CHECKOUT) / "tuned.json"
+SHIPPED = config_path("tuned.json")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class _Trial:
 
 # Its value is part of the key of JAX's trace caches, and a trial equals only itself. So a trial
 # traces everything anew, and no other caller, or thread, ever gets one of its traces.
+# Creating it changes that key once, which is why this module is imported along with jmoe.
 _trial = jax.make_user_context()
 
 

@@ -43,7 +43,8 @@ def tune(
     _checks.activation_format(activation_format)
     requested_backends(backend)
     subject = find_subject(model, asked, counts, experts=experts)
-    notes, rows = list(subject.notes), []
+    notes = list(subject.notes)
+    rows: list[dict[str, Any]] = []
     for format in subject.formats:
         rows += _tune_format(subject, format, backend, activation_format, counts, notes)
     report = {

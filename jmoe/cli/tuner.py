@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends import tuning
+from jmoe.backends.first_use import TOLERANCES, summarize
 from jmoe.cli.timing import MIN_SECONDS, calls_per_batch, uncached
 from jmoe.layers.forward import Layer, Routes, forward
 from jmoe.layers.moe import MoE
@@ -76,7 +77,7 @@ class Workload:
         copies = None if isinstance(model, MoE) else jnp.arange(self._calls) % model.num_layers
         self._arguments = (model._bind(), xs, tuple(routes), copies)
         self._reference = reference
-        self._tolerance = 3e-2 if layer.config.dtype == jnp.bfloat16 else 1e-4
+        self._tolerance = TOLERANCES[jnp.dtype(layer.config.dtype).name]
         if layer.config.activation_format:
             self._tolerance = 0.1  # A last bit can move a hidden value's FP8 code by a whole step.
 
@@ -119,7 +120,7 @@ class Workload:
             with tuning.trying(picks) as offered:
                 compiling = pool.submit(_run_batch.lower(*self._arguments).compile)
         except Exception as error:  # Compilers and drivers raise many kinds.
-            return partial(Program, offered=offered, fault=_describe(error))
+            return partial(Program, offered=offered, fault=f"failed with {summarize(error)}")
         return partial(self._check, offered, compiling.result)
 
     def _check(
@@ -130,15 +131,10 @@ class Workload:
             run = partial(compiled(), *self._arguments)
             difference = float(_worst_difference(run(), expected))
         except Exception as error:
-            return Program(offered=offered, fault=_describe(error))
+            return Program(offered=offered, fault=f"failed with {summarize(error)}")
         if not difference <= self._tolerance:
             return Program(offered=offered, fault=f"differs from xla by {difference:.2g}")
         return Program(offered=offered, run=run)
-
-
-def _describe(error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0][:300]
-    return f"failed with {type(error).__name__}: {cause}"
 
 
 def pick_winner(seconds: Mapping[str, np.ndarray], heuristic: str) -> str | None:
