@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from jmoe.backends import tuning
 from jmoe.backends.protocol import Context, Experts, Groups, Problem, Target
 from jmoe.formats.packed import PackedWeights, pack_fields, portable_shapes, unpack_fields
 from jmoe.formats.spec import Format
 from pallas_kernels.tpu import compat, layout
 from pallas_kernels.tpu.chips import CHIPS, SUBLANES, Chip
 from pallas_kernels.tpu.grouped_matmul import Matrices, Schedule, grouped_matmul, make_schedule
-from pallas_kernels.tpu.tiling import SLAB, choose_tiles, fits_at_all
+from pallas_kernels.tpu.tiling import SLAB, fits_at_all, tile_candidates
 
 _ELEMENTS = ("bf16", "f16", "f32", "e4m3", "e2m1", "int8", "int4", "int2")
 _SCALES = ("bf16", "f16", "f32", "e4m3", "e8m0")
@@ -215,6 +217,10 @@ def _multiply(
     combine: Callable[..., jax.Array] = lambda product: product,
 ) -> jax.Array:
     chip = _chip(context.target)
+    encodings = [matrix.encoding for matrix in matrices]
+    rows, groups = map(pl.next_power_of_2, (schedule.rows, schedule.most_groups))
+    key = f"{BACKEND.name} {' + '.join(map(str, encodings))}, {rows} rows in {groups} groups"
+    candidates = tile_candidates(schedule.rows, schedule.most_groups, encodings, chip)
     checked = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=chip.cores)
     return grouped_matmul(
         x,
@@ -222,9 +228,7 @@ def _multiply(
         schedule,
         combine=combine,
         out_dtype=out_dtype,
-        tiles=choose_tiles(
-            schedule.rows, schedule.most_groups, [w.encoding for w in matrices], chip
-        ),
+        tiles=tuning.choose(key, candidates, context),
         chip=chip,
         interpret=checked if context.interpret else None,
     )

@@ -238,8 +238,16 @@ def grouped_matmul(
         interpret=interpret or False,
         name="grouped_matmul_" + "_".join(matrix.encoding.element for matrix in matrices),
     )
+    if interpret is None:
+        matrices = [_kept_in_hbm(matrix) for matrix in matrices]
     with jax.enable_x64(False):  # Mosaic has no 64-bit numbers, which Python's would become.
         return call(schedule, x.reshape(m // SLAB, SLAB, -1), list(matrices)).reshape(m, -1)
+
+
+def _kept_in_hbm(matrix: Matrices) -> Matrices:
+    """Or XLA would copy any array that fits into VMEM beforehand, unused experts and all."""
+    pin = functools.partial(pltpu.with_memory_space_constraint, memory_space=pltpu.HBM)
+    return dataclasses.replace(matrix, arrays=jax.tree.map(pin, matrix.arrays))
 
 
 def _block_specs(matrix: Matrices, tiles: Tiles) -> Any:

@@ -37,6 +37,10 @@ class Encoding:
     block: tuple[int, int]
     zero_points: bool = False
 
+    def __str__(self) -> str:
+        scales = f" {self.scale}/{self.block[0]}" if self.scale else ""
+        return f"{self.element}{scales}{' asym' * self.zero_points} {self.k}x{self.n}"
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.k, self.n

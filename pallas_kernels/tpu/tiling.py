@@ -1,11 +1,12 @@
 """Tile sizes, and the order of scaling. Thresholds come from the compiler's scheduled cycles."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.tpu.chips import LANES, Chip, round_up
+from pallas_kernels.tpu.chips import LANES, SUBLANES, Chip, round_up
 from pallas_kernels.tpu.layout import Encoding
 
 # Activations and results move in slabs of this many rows: one register of bfloat16.
@@ -26,32 +27,38 @@ class Tiles:
     rows: tuple[int, ...]
     columns: int
 
+    def __str__(self) -> str:
+        return f"{'/'.join(map(str, self.rows))}x{self.columns}"
+
 
 def vmem_limit(chip: Chip) -> int:
     return min(chip.vmem_bytes, 56 << 20)
 
 
 def fits_at_all(encodings: Sequence[Encoding], chip: Chip) -> bool:
-    """Whether `choose_tiles` can find a tile for these matrices side by side."""
+    """Whether any tile fits these matrices side by side."""
     return _fits(SLAB, LANES, encodings, chip)
 
 
-def choose_tiles(m: int, groups: int, encodings: Sequence[Encoding], chip: Chip) -> Tiles:
-    """For `m` rows in at most `groups` groups, times these matrices side by side."""
+def tile_candidates(m: int, groups: int, encodings: Sequence[Encoding], chip: Chip) -> list[Tiles]:
+    """For `m` rows in at most `groups` groups: the best guess, then others to tune over."""
     # Most groups should need one visit, even when they start late in a slab. As many rows as the
     # matrix unit is deep already hide the decoding, so more would only waste work on the last tile.
     typical = m // groups
     wanted = SLAB if m <= SLAB or typical < 2 else typical * 3 // 2 + SLAB
     rows = min(pl.next_power_of_2(wanted), chip.mxu)
-    while rows >= SLAB:
-        for columns in _widths(rows, encodings, chip):
-            if _fits(rows, columns, encodings, chip):
-                # Routing is skewed, so long batches have many short groups and remainders too.
-                # They get half a tile, unless decoding is so slow that it would take as long.
-                halve = rows == chip.mxu and chip.narrow_types
-                return Tiles(rows=(rows // 2, rows) if halve else (rows,), columns=columns)
+    while rows > SLAB and not _fits(rows, LANES, encodings, chip):
         rows //= 2
-    raise ValueError(f"no tile of {encodings[0].k} inputs fits in VMEM")
+
+    def best(rows: int, count: int) -> list[Tiles]:
+        # Routing is skewed, so long batches have many short groups and remainders too. They get
+        # half a tile, unless decoding is so slow that it would take as long.
+        heights = (rows // 2, rows) if rows >= chip.mxu and chip.narrow_types else (rows,)
+        widths = [w for w in _widths(rows, encodings, chip) if _fits(rows, w, encodings, chip)]
+        return [Tiles(rows=heights, columns=width) for width in widths[:count]]
+
+    neighbours = (best(other, 1) for other in (rows // 2, rows * 2) if SLAB <= other <= 256)
+    return [*best(rows, 3), *itertools.chain(*neighbours)]
 
 
 def scales_after(encoding: Encoding, rows: int, chip: Chip) -> bool:
@@ -80,8 +87,13 @@ def _widths(rows: int, encodings: Sequence[Encoding], chip: Chip) -> list[int]:
 
 def _fits(rows: int, columns: int, encodings: Sequence[Encoding], chip: Chip) -> bool:
     """Whether the buffers, with room for what the compiler spills, fit in VMEM."""
-    # In words for each column: two buffers of weights, then decoded scales and zero points.
-    weights = sum(2 * sum(e.word_rows(chip).values()) + 2 * e.groups for e in encodings)
+    # In words for each column: two buffers of weights, then decoded scales and zero points. The v4
+    # compiler also keeps each of those repeated over the sublanes.
+    copies = 1 if chip.narrow_types else 1 + SUBLANES
+    weights = sum(
+        2 * sum(e.word_rows(chip).values()) + copies * e.groups * (1 + e.zero_points)
+        for e in encodings
+    )
     results = rows * (2 + 2 * len(encodings))
     activations = 3 * rows * encodings[0].padded_k * 2
     return 4 * (weights + results) * columns + activations <= vmem_limit(chip) * 7 // 8
