@@ -1,4 +1,4 @@
-"""Every private JAX name that the GPU kernels use. Checked on JAX 0.11.2 and 0.12."""
+"""Every private JAX name that the GPU kernels use, and what differs from JAX 0.11.2 to 0.12."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,6 +27,12 @@ _track_copies_p.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect
 def _lower_track_copies(_: Any, barriers: Any, slot: Any) -> tuple[()]:
     nvvm.cp_async_mbarrier_arrive(barriers[slot.registers.item()].get_ptr())
     return ()
+
+
+def ref_type(transforms: tuple[Any, ...], *, write: bool) -> Any:
+    """Declares a reference for inline code. JAX 0.12 refuses an input that might be written."""
+    access = {"write": write} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(transforms, **access)
 
 
 def track_copies(barriers: Any, slot: jax.Array) -> None:

@@ -90,7 +90,7 @@ def dispatch(
 
     def body(ids: Ref, first_expert: Ref, *refs: Ref) -> None:
         warpgroup.await_inputs()
-        ptx.inline(sort, ids, first_expert[0], *refs)
+        ptx.inline(sort, ids, first_expert[0], *refs, writes=refs)
 
     tiles, sources, rows = plgpu.kernel(
         body,

@@ -61,7 +61,7 @@ class HopperFp8(Hopper):
                 row,
             )
 
-        ptx.inline(body, target, scales, rows, step)
+        ptx.inline(body, target, scales, rows, step, writes=[target])
 
     def multiply_codes(
         self, total: jax.Array, block: Ref, x: Ref, row_scales: Ref, scale: jax.Array

@@ -46,7 +46,7 @@ class Mma(Warpgroup):
                     code = f".reg .pred p; setp.lt.s32 p, $2, {left}; @p {code}"
                 ptx.emit(code, *addresses, piece)
 
-        ptx.inline(body, source, target)
+        ptx.inline(body, source, target, writes=[target])
 
     def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
         rows, count = x.shape[0], len(sums)

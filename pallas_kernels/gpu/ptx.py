@@ -182,17 +182,20 @@ def inline(
     body: Callable[..., Any],
     *arguments: Any,
     returns: plgpu.ShapeDtypeStruct | list[plgpu.ShapeDtypeStruct] | None = None,
+    writes: Sequence[Any] = (),
     transforms: tuple[Any, ...] = (),
 ) -> Any:
     """Runs `body` in each thread, on its registers.
 
     A scalar arrives as a `Register`, an array as a list of them, and a reference as a memref.
-    `transforms` are those of the first argument, if that is a swizzled reference.
+    `writes` are the references that it writes, and `transforms` those of the first argument, if
+    that is a swizzled reference.
     """
 
     def argument_type(index: int, argument: Any) -> Any:
         if not isinstance(argument, jax.Array):
-            return plgpu.RefType(transforms if index == 0 else ())
+            write = any(argument is ref for ref in writes)
+            return compat.ref_type(transforms if index == 0 else (), write=write)
         if not argument.shape:
             return plgpu.Layout.WG_SPLAT
         is_words = argument.dtype == jnp.int32

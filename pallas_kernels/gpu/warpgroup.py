@@ -142,7 +142,7 @@ class Warpgroup(abc.ABC):
                     *(target, source, index, first_input),
                 )
 
-        ptx.inline(body, tile, x, rows, step, transforms=swizzled(x.dtype))
+        ptx.inline(body, tile, x, rows, step, writes=[tile], transforms=swizzled(x.dtype))
 
     def decode(self, block: Ref, encoding: Encoding, half: int) -> jax.Array:
         """The first or the last 64 inputs of a block in shared memory, as a bfloat16 fragment."""
@@ -193,4 +193,4 @@ class Warpgroup(abc.ABC):
                         *(address, count, values[4 * group + i], values[4 * group + 2 + i]),
                     )
 
-        ptx.inline(body, out, fragment, start, count, column)
+        ptx.inline(body, out, fragment, start, count, column, writes=[out])
