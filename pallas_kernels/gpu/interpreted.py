@@ -107,8 +107,8 @@ class Interpreted(Warpgroup):
 
     def gather(self, tile: Ref, x: Ref, rows: Any, step: jax.Array) -> None:
         """Rows that are not gathered get NaN."""
-        padded = jnp.pad(x[...], ((0, 0), (0, -x.shape[1] % BLOCK_DEPTH)))
-        inputs = lax.dynamic_slice_in_dim(padded, step * BLOCK_DEPTH, BLOCK_DEPTH, axis=1)
+        columns = step * BLOCK_DEPTH + jnp.arange(BLOCK_DEPTH, dtype=jnp.int32)
+        inputs = x[...].at[:, columns].get(mode="fill", fill_value=0)
         inputs = inputs.at[rows].get(mode="fill", fill_value=jnp.nan)
         tile[...] = inputs.reshape(len(rows), tile.shape[0], -1).swapaxes(0, 1)
 

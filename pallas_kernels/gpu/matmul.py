@@ -85,24 +85,10 @@ def grouped_matmul(
             functools.partial(kernel.consume, out, epilogue),
         )
 
-    stages, slices = tiling.stages, x.dtype.itemsize
-    x_shape = (stages, slices, tiling.rows, BLOCK_DEPTH // slices)
-    scale_stages: Any = None if x_scales is None else plgpu.SMEM((stages, 128), jnp.float32)
     out = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(shape, out_dtype),
-        scratch_types={
-            "x_stages": plgpu.SMEM(x_shape, x.dtype, transforms=swizzled(x.dtype)),
-            "scale_stages": scale_stages,
-            "weight_stages": [
-                plgpu.SMEM((stages, tiling.blocks, operand.encoding.block_words), jnp.uint32)
-                for operand in operands
-            ],
-            "filled": plgpu.Barrier(
-                num_arrivals=warpgroup.arrivals(len(operands)), num_barriers=stages
-            ),
-            "emptied": plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
-        },
+        scratch_types=_scratch(x, operands, tiling, warpgroup),
         grid=(thread_blocks,),
         grid_names=("thread_block",),
         num_threads=tiling.consumers + 1,
@@ -112,6 +98,30 @@ def grouped_matmul(
         interpret=warpgroup.interpret,
     )((x, x_scales, sources), list(operands), tiles)
     return out[:, :n]
+
+
+def _scratch(
+    x: jax.Array, operands: Sequence[Operand], tiling: Tiling, warpgroup: Warpgroup
+) -> dict[str, Any]:
+    """The shared memory that `_Kernel` names, and that `tiling.fit` counts."""
+    stages, slices = tiling.stages, x.dtype.itemsize
+    x_shape = (stages, slices, tiling.rows, BLOCK_DEPTH // slices)
+    words = [operand.encoding.block_words for operand in operands]
+    scratch = {
+        "x_stages": plgpu.SMEM(x_shape, x.dtype, transforms=swizzled(x.dtype)),
+        "weight_stages": [plgpu.SMEM((stages, tiling.blocks, size), jnp.uint32) for size in words],
+        "filled": plgpu.Barrier(num_arrivals=warpgroup.arrivals(len(words)), num_barriers=stages),
+        "emptied": plgpu.Barrier(
+            num_arrivals=tiling.consumers // tiling.turns, num_barriers=stages
+        ),
+    }
+    if x.dtype == jnp.float8_e4m3fn:
+        scratch["scale_stages"] = plgpu.SMEM((stages, 128), jnp.float32)
+    if tiling.split:
+        shape = (tiling.fragments * len(words), tiling.turns, BLOCK_COLUMNS, tiling.rows)
+        scratch["partial_sums"] = plgpu.SMEM(shape, jnp.float32)
+        scratch["meetings"] = plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=2)
+    return scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,10 +148,12 @@ class _Kernel:
     thread_blocks: int
     warpgroup: Any  # With `HopperFp8`'s steps too, if there are `scale_stages`.
     x_stages: Ref
-    scale_stages: Ref
     weight_stages: Sequence[Ref]
     filled: Ref
     emptied: Ref
+    scale_stages: Ref = None
+    partial_sums: Ref = None
+    meetings: Ref = None
 
     def produce(self, x: Ref, x_scales: Ref | None, sources: Ref | None) -> None:
         self.warpgroup.set_registers(self.tiling, producer=True)
@@ -155,24 +167,29 @@ class _Kernel:
                 self.warpgroup.gather(self.x_stages.at[slot], x, rows, step)
                 if self.scale_stages is not None:
                     self.warpgroup.gather_scales(self.scale_stages.at[slot], x_scales, rows, step)
+                # A split K is rounded up to whole turns. Past it x is zero, so any weights will do.
+                depth = jnp.minimum(step, self._depth - 1)
                 copies = [
-                    (operand.blocks.at[item.expert, step, columns], stages.at[slot])
+                    (operand.blocks.at[item.expert, depth, columns], stages.at[slot])
                     for operand, stages in zip(self.operands, self.weight_stages, strict=True)
                 ]
                 self.warpgroup.fetch(copies, self.filled, slot)
-                return self._after(slot)
+                return self._advance(slot, 1)
 
-            return lax.fori_loop(jnp.int32(0), self._steps, fill, slot)
+            return lax.fori_loop(jnp.int32(0), self._steps * self.tiling.turns, fill, slot)
 
-        self._for_each_item(fill_item)
+        self._for_each_item(fill_item, jnp.int32(0))
         for slot in range(self.tiling.stages):
             plgpu.barrier_wait(self.emptied.at[slot])
 
     def consume(self, out: Ref, epilogue: Callable[..., jax.Array]) -> None:
         self.warpgroup.set_registers(self.tiling, producer=False)
-        for slot in range(self.tiling.stages):
-            plgpu.barrier_arrive(self.emptied.at[slot])
-        first = lax.axis_index("warpgroup") * self.tiling.fragments
+        consumer, zero = lax.axis_index("warpgroup"), jnp.int32(0)
+        turn, first = (
+            (consumer, zero) if self.tiling.split else (zero, consumer * self.tiling.fragments)
+        )
+        for slot in range(0, self.tiling.stages, self.tiling.turns):
+            plgpu.barrier_arrive(self.emptied.at[slot + turn])
         multiply = self._multiply_decoded if self.scale_stages is None else self._multiply_codes
 
         def compute_item(item: _Item, slot: jax.Array) -> jax.Array:
@@ -180,24 +197,24 @@ class _Kernel:
             sums, slot = self.warpgroup.accumulate(
                 self.tiling.fragments * len(self.operands),
                 heights,
-                sum(((item.count > rows).astype(jnp.int32) for rows in heights[:-1]), jnp.int32(0)),
+                sum(((item.count > rows).astype(jnp.int32) for rows in heights[:-1]), zero),
                 self._steps,
                 functools.partial(multiply, item, first),
                 slot,
             )
             if self.warpgroup.asynchronous:
                 self.warpgroup.fence()
-                plgpu.barrier_arrive(self.emptied.at[self._before(slot)])
-            unread = iter(sums)
+                plgpu.barrier_arrive(self.emptied.at[self._advance(slot, -self.tiling.turns)])
+            unread = iter(self._add_turns(sums, turn) if self.tiling.split else sums)
             for fragment in range(self.tiling.fragments):
                 block = item.block + first + fragment
                 column = block * BLOCK_COLUMNS
                 products = [self._finish(next(unread), o, item, column) for o in self.operands]
-                count = jnp.where(block >= item.first_new, item.count, jnp.int32(0))
+                count = jnp.where((block >= item.first_new) & (turn == 0), item.count, zero)
                 self.warpgroup.store(out, epilogue(*products), item.start, count, column)
             return slot
 
-        self._for_each_item(compute_item)
+        self._for_each_item(compute_item, turn)
 
     def _multiply_decoded(
         self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Any], slot: jax.Array
@@ -220,10 +237,12 @@ class _Kernel:
                 x = self.x_stages.at[slot, half, : sums[0].shape[1]]
                 sums[batch] = warpgroup.multiply(sums[batch], weights, x)
                 if warpgroup.asynchronous and half == i == 0:  # The last stage's are now done.
-                    plgpu.barrier_arrive(self.emptied.at[self._before(slot)], predicate=step > 0)
+                    plgpu.barrier_arrive(
+                        self.emptied.at[self._advance(slot, -self.tiling.turns)], predicate=step > 0
+                    )
         if not warpgroup.asynchronous:
             plgpu.barrier_arrive(self.emptied.at[slot])
-        return sums, self._after(slot)
+        return sums, self._advance(slot, self.tiling.turns)
 
     def _multiply_codes(
         self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Any], slot: jax.Array
@@ -246,7 +265,25 @@ class _Kernel:
         ]
         self.warpgroup.fence()
         plgpu.barrier_arrive(self.emptied.at[slot])
-        return sums, self._after(slot)
+        return sums, self._advance(slot, self.tiling.turns)
+
+    def _add_turns(self, sums: Sequence[jax.Array], turn: jax.Array) -> list[jax.Array]:
+        """Every consumer's `sums` added up, always in the same order."""
+
+        def meet(which: int) -> None:
+            plgpu.barrier_arrive(self.meetings.at[which])
+            plgpu.barrier_wait(self.meetings.at[which])
+
+        def total(parts: Ref) -> jax.Array:
+            turns = range(self.tiling.turns)
+            return sum(plgpu.load(parts.at[i], layout=plgpu.Layout.WGMMA) for i in turns)
+
+        for i, own in enumerate(sums):
+            self.partial_sums[i, turn] = own
+        meet(0)
+        totals = [total(self.partial_sums.at[i]) for i in range(len(sums))]
+        meet(1)
+        return totals
 
     def _finish(
         self, sums: jax.Array, operand: Operand, item: _Item, column: jax.Array
@@ -261,29 +298,35 @@ class _Kernel:
         sums *= factor
         return sums if operand.bias is None else sums + columns(operand.bias)
 
-    def _for_each_item(self, visit: Callable[[_Item, jax.Array], jax.Array]) -> None:
+    def _for_each_item(
+        self, visit: Callable[[_Item, jax.Array], jax.Array], slot: jax.Array
+    ) -> None:
         """Folds `visit` over this thread block's items, carrying the next slot of the ring."""
         width, blocks = self.operands[0].blocks.shape[2], self.tiling.blocks
         per_tile, stride = jnp.int32(pl.cdiv(width, blocks)), jnp.int32(self.thread_blocks)
         first = lax.axis_index("thread_block")
 
-        def take_turn(turn: jax.Array, slot: jax.Array) -> jax.Array:
-            index = first + turn * stride
+        def take(nth: jax.Array, slot: jax.Array) -> jax.Array:
+            index = first + nth * stride
             tile, block = lax.div(index, per_tile), lax.rem(index, per_tile) * blocks
             expert, start, count = (self.tiles[field, tile] for field in range(3))
             item = _Item(expert, start, count, jnp.minimum(block, width - blocks), block)
             return lax.cond(count > 0, lambda: visit(item, slot), lambda: slot)
 
         items = self.tiles[0, self.tiles.shape[1] - 1] * per_tile
-        turns = lax.div(items - first + stride - 1, stride)
-        lax.fori_loop(jnp.int32(0), turns, take_turn, jnp.int32(0))
+        lax.fori_loop(jnp.int32(0), lax.div(items - first + stride - 1, stride), take, slot)
+
+    @property
+    def _depth(self) -> int:
+        return self.operands[0].blocks.shape[1]
 
     @property
     def _steps(self) -> jax.Array:
-        return jnp.int32(self.operands[0].blocks.shape[1])
+        """The stages of an item that each consumer multiplies."""
+        return jnp.int32(pl.cdiv(self._depth, self.tiling.turns))
 
-    def _after(self, slot: jax.Array) -> jax.Array:
-        return jnp.where(slot == self.tiling.stages - 1, jnp.int32(0), slot + 1)
-
-    def _before(self, slot: jax.Array) -> jax.Array:
-        return jnp.where(slot == 0, jnp.int32(self.tiling.stages), slot) - 1
+    def _advance(self, slot: jax.Array, by: int) -> jax.Array:
+        slot, stages = slot + by, self.tiling.stages
+        if by < 0:
+            return jnp.where(slot < 0, slot + stages, slot)
+        return jnp.where(slot >= stages, slot - stages, slot)

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-from pallas_kernels.gpu.encoding import Encoding
+from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, BLOCK_DEPTH, Encoding
 
 _MOST_STAGES = 8
 _HEIGHTS = ((8,), (16,), (16, 32), (32, 64), (32, 64, 96, 128))
@@ -42,18 +43,20 @@ class Tiling:
         heights: Rising multiples of 8. A tile is multiplied at the least that holds its rows.
         consumers: Warpgroups that multiply.
         fragments: Blocks of 64 columns that each consumer takes from each operand.
-        stages: Slots in the ring; at least 2.
+        split: Whether the consumers take turns along K, instead of each taking its own columns.
+        stages: Slots in the ring; at least 2 for each turn.
         thread_blocks: The most to launch.
     """
 
     heights: tuple[int, ...]
     consumers: int
     fragments: int
+    split: bool
     stages: int
     thread_blocks: int
 
     def __str__(self) -> str:
-        shape = f"{self.consumers}x{self.fragments}"
+        shape = f"{self.consumers}x{self.fragments}{' along K' if self.split else ''}"
         return f"{shape}, {self.stages} stages, {self.thread_blocks} thread blocks"
 
     @property
@@ -62,9 +65,14 @@ class Tiling:
         return self.heights[-1]
 
     @property
+    def turns(self) -> int:
+        """Among how many consumers the steps along K are dealt."""
+        return self.consumers if self.split else 1
+
+    @property
     def blocks(self) -> int:
         """Blocks of 64 columns in an item."""
-        return self.consumers * self.fragments
+        return self.consumers // self.turns * self.fragments
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,15 +81,17 @@ class Matmul:
 
     Attributes:
         encodings: Of each operand.
+        depth: Blocks along K.
         width: Blocks along N.
         groups: The most groups that can have rows.
-        row_bytes: What one row takes in a stage.
+        fp8_rows: Whether rows are FP8 codes with scales, and not bfloat16.
     """
 
     encodings: tuple[Encoding, ...]
+    depth: int
     width: int
     groups: int
-    row_bytes: int
+    fp8_rows: bool = False
 
 
 def height_candidates(
@@ -108,17 +118,22 @@ def fit(
     consumers: int,
     fragments: int,
     resident: int,
+    split: bool = False,
 ) -> Tiling:
     """The deepest ring that lets `resident` thread blocks share each multiprocessor."""
-    stage = 4 * consumers * fragments * sum(e.block_words for e in matmul.encodings)
-    stage += heights[-1] * matmul.row_bytes
+    turns, operands = consumers if split else 1, len(matmul.encodings)
+    stage = 4 * consumers // turns * fragments * sum(e.block_words for e in matmul.encodings)
+    stage += heights[-1] * BLOCK_DEPTH + 512 if matmul.fp8_rows else 2 * heights[-1] * BLOCK_DEPTH
     # The driver keeps 1 KiB for each thread block, and every buffer is aligned to as much.
-    room = chip.shared_bytes // resident - 1024 * (3 + len(matmul.encodings))
+    room = chip.shared_bytes // resident - 1024 * (3 + operands)
+    if split:
+        room -= 4 * consumers * fragments * operands * BLOCK_COLUMNS * heights[-1]
     return Tiling(
         heights=heights,
         consumers=consumers,
         fragments=fragments,
-        stages=min(room // stage, _MOST_STAGES),
+        split=split,
+        stages=min(room // stage, max(_MOST_STAGES, 4 * turns)) // turns * turns,
         thread_blocks=chip.multiprocessors * resident,
     )
 
@@ -126,12 +141,17 @@ def fit(
 def tiling_candidates(chip: Chip, matmul: Matmul, heights: tuple[int, ...]) -> list[Tiling]:
     """Tilings that fit, best first."""
     two = 2 // len(matmul.encodings)  # Fragments of each operand that make two in all.
+    narrow_items = matmul.groups * matmul.width
+    shapes: list[Any]
     if heights[-1] > 32:  # Consumers share their rows, which would otherwise crowd the L2 cache.
         shapes = [(2, two, 1), (2, 1, 1), (1, two, 1), (1, 1, 1)]
     else:  # Narrow items spread evenly, and two thread blocks hide each other's stalls.
         shapes = [(1, two, 2), (1, 1, 2), (2, two, 1), (3, two, 1), (2, 1, 1), (1, 1, 1)]
-        if matmul.groups * matmul.width < 2 * two * chip.multiprocessors:
+        if narrow_items < 2 * two * chip.multiprocessors:
             shapes.insert(0, (1, 1, 2))
+    if heights == (8,) and matmul.depth >= 8 and not matmul.fp8_rows:
+        # With one item or none for each multiprocessor, one consumer cannot keep up with memory.
+        shapes.insert(0 if narrow_items <= chip.multiprocessors else len(shapes), (4, 1, 1, True))
     tilings = [fit(chip, matmul, heights, *shape) for shape in dict.fromkeys(shapes)]
-    tilings = [t for t in tilings if t.blocks <= matmul.width and t.stages >= 2]
+    tilings = [t for t in tilings if t.blocks <= matmul.width and t.stages >= 2 * t.turns]
     return sorted(tilings, key=lambda tiling: tiling.stages < 3)

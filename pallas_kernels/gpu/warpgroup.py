@@ -133,12 +133,11 @@ class Warpgroup(abc.ABC):
             target += row * 128 + (piece ^ row) % 8 * 16
             first_input = step * BLOCK_DEPTH + piece * (16 // size)
             source = ptx.global_address(x, (first_input, size))
-            past_end = f"setp.ge.s32 q, $3, {k};" if k % BLOCK_DEPTH else ""
             for i, index in enumerate(rows):
                 ptx.emit(
-                    f".reg .pred p, q; .reg .b64 a; setp.ge.s32 p, $2, 0; {past_end} "
+                    f".reg .pred p, q; .reg .b64 a; setp.ge.s32 p, $2, 0; setp.ge.s32 q, $3, {k}; "
                     f"mad.wide.u32 a, $2, {size * k}, $1; @p cp.async.cg.shared.global "
-                    f"[$0 + {128 * THREADS // pieces * i}], [a], 16{', q' if past_end else ''};",
+                    f"[$0 + {128 * THREADS // pieces * i}], [a], 16, q;",
                     *(target, source, index, first_input),
                 )
 

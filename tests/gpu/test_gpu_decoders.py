@@ -131,7 +131,7 @@ def test_the_dispatch_kernel_on_a_gpu(tokens, experts):
 @pytest.mark.parametrize("rows_per_group", [0.1, 10, 1000])
 def test_the_largest_blocks_fit_every_chip(capability, width, rows_per_group):
     chip, encodings = tiling.chip_for(capability), (Encoding(element="bf16"),) * 2
-    matmul = tiling.Matmul(encodings=encodings, width=width, groups=8, row_bytes=256)
+    matmul = tiling.Matmul(encodings=encodings, depth=9, width=width, groups=8)
     for heights in tiling.height_candidates(chip, [matmul], rows_per_group, 128):
         for choice in tiling.tiling_candidates(chip, matmul, heights):
             stage = choice.blocks * 2 * 64 * 128 * 2 + choice.rows * 256

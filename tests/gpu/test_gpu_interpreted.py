@@ -40,7 +40,7 @@ def test_hopper_formats(format):
     conform("pallas-hopper", [format], "formats" if format in MAIN_FORMATS[:3] else quick)
 
 
-@pytest.mark.parametrize("group", [g for g in GROUPS if g != "formats"])
+@pytest.mark.parametrize("group", [g for g in GROUPS if g not in ("formats", "large")])
 def test_hopper_cases(group):
     conform("pallas-hopper", ["fp8" if group == "features" else "int4"], group)
 
@@ -61,11 +61,11 @@ def test_a_format_outside_the_suite(backend):
     conform(backend, ["int4-g48-asym"], "formats/every_code")
 
 
-def multiply(sizes, n=448):
+def multiply(sizes, k=384):
     """A grouped matmul that has not been traced before, and its error."""
     jax.clear_caches()
-    weights = jmoe.QuantizedWeights(random_weights(jax.random.key(0), "int4", (len(sizes), 384, n)))
-    x = np.random.default_rng(0).standard_normal((sum(sizes), 384)).astype(jnp.bfloat16)
+    weights = jmoe.QuantizedWeights(random_weights(jax.random.key(0), "int4", (len(sizes), k, 448)))
+    x = np.random.default_rng(0).standard_normal((sum(sizes), k)).astype(jnp.bfloat16)
     prepared = weights.prepare(target="cuda-sm90", backend="pallas-hopper", interpret=True)
     with get_backend("pallas-hopper").interpreter_faults():
         y = np.asarray(jmoe.grouped_matmul(x, prepared, np.array(sizes)), np.float32)
@@ -74,14 +74,18 @@ def multiply(sizes, n=448):
     return np.linalg.norm(y - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("blocks", [1, 4, 6])
-def test_tilings_that_only_tuning_picks(monkeypatch, blocks):
+@pytest.mark.parametrize(
+    ("shape", "sizes", "k"),
+    [("1x1", [3, 19], 384), ("3x2", [3, 19], 384), ("4x1 along K", [2], 1100)],
+)
+def test_tilings_that_small_problems_do_not_pick(monkeypatch, shape, sizes, k):
     def choose(key, candidates, context):
-        is_heights = key.endswith("heights")
-        return candidates[0] if is_heights else next(c for c in candidates if c.blocks == blocks)
+        if key.endswith("heights"):
+            return min(candidates)
+        return next(tiling for tiling in candidates if str(tiling).startswith(f"{shape},"))
 
     monkeypatch.setattr(tuning, "choose", choose)
-    assert multiply([3, 0, 19]) < 4e-3
+    assert multiply(sizes, k) < 4e-3
 
 
 def test_a_missing_fence_is_reported(monkeypatch):

@@ -15,7 +15,6 @@ from jmoe.backends.targets import attached_device, target_of
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.rows import quantize_rows
 from pallas_kernels.gpu import layout, schedule, tiling
-from pallas_kernels.gpu.encoding import BLOCK_DEPTH
 
 if TYPE_CHECKING:
     from pallas_kernels.gpu.warpgroup import Warpgroup
@@ -113,12 +112,13 @@ class Launcher:
         return chip
 
     def _matmul(self, projections: Projections) -> tiling.Matmul:
+        _, depth, width, _ = projections[0].arrays["blocks"].shape
         return tiling.Matmul(
             encodings=tuple(packing.encoding_for(w.format, w.k) for w in projections),
-            width=projections[0].arrays["blocks"].shape[2],
+            depth=depth,
+            width=width,
             groups=min(self.rows, self.groups),
-            # An FP8 row's scale takes a share of 512 bytes, whatever the height.
-            row_bytes=BLOCK_DEPTH + 64 if self.context.activations else 2 * BLOCK_DEPTH,
+            fp8_rows=self.context.activations is not None,
         )
 
     def _key(self, kernels: Sequence[Projections]) -> str:
