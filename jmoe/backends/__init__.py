@@ -2,6 +2,8 @@
 
 from typing import Any
 
+# It adds to the key of every `jit` cache: done any later, the caller's functions would trace again.
+from jmoe.backends import tuning  # noqa: F401
 from jmoe.backends.protocol import Backend, Context, Experts, Groups, Problem, Projection, Target
 from jmoe.backends.registry import register_backend
 from jmoe.backends.selection import Selection

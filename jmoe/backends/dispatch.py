@@ -85,7 +85,7 @@ def multiply_groups(
         weights, groups = shared
         return weights, Groups(groups.bounds * copies, groups.first_expert)
 
-    return fold_vmap(_enter(runner, compute), widen)(x, (weights, groups))
+    return fold_vmap(_enter(runner, compute), widen)(*_no_gradient(x, (weights, groups)))
 
 
 @jax.jit
@@ -112,7 +112,8 @@ def run_experts(
             runner.scratch_bytes(experts, expert_ids.shape[1]),
         )
 
-    return fold_vmap(_enter(runner, compute))((x, expert_ids, expert_weights), experts)
+    tokens = x, expert_ids, expert_weights
+    return fold_vmap(_enter(runner, compute))(*_no_gradient(tokens, experts))
 
 
 def repack(runner: Runner, weights: PackedWeights, *, undo: bool = False) -> PackedWeights:
@@ -146,6 +147,24 @@ def clip_to_int32(values: jax.Array, low: int, high: int) -> jax.Array:
     limits = jnp.iinfo(values.dtype)
     low, high = max(low, int(limits.min)), min(high, int(limits.max))
     return jnp.clip(values, low, high).astype(jnp.int32)
+
+
+def _no_gradient(*arguments: Any) -> Any:
+    """The arguments, unchanged. Differentiating through them raises, and says why."""
+    return jax.tree.map(_constant, arguments)
+
+
+@jax.custom_jvp
+def _constant(array: jax.Array) -> jax.Array:
+    return array
+
+
+@_constant.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError(
+        "jmoe cannot differentiate through experts yet. To train the rest of a model, leave the "
+        "layer's Params out of the gradient, and pass its input through jax.lax.stop_gradient"
+    )
 
 
 def _enter(runner: Runner, compute: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -79,7 +79,9 @@ def choose(
         )
     source = "backend" if named else "JMOE_BACKEND"
     who = f"{source} is {','.join(rejected)!r}, which cannot" if requested else "no backend can"
-    raise ValueError(f"{who} run {describe(problem)} on {target}:\n{_table(rejected)}")
+    hint = "\nTo interpret a kernel, also name its target, such as target='tpu-v6e'."
+    hint *= interpret and target.platform == "cpu"
+    raise ValueError(f"{who} run {describe(problem)} on {target}:\n{_table(rejected)}{hint}")
 
 
 def choose_in_place(problem: Problem, target: Target, backend: BackendChoice = None) -> Selection:

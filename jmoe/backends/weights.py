@@ -146,6 +146,8 @@ def quantize(weights: ArrayLike, format: str, *, method: str = "search") -> Quan
 
     `method="search"` tries several scales for each block; `"nearest"` scales by the largest value.
     """
+    if isinstance(weights, QuantizedWeights):
+        raise TypeError(f"weights is already {weights.format}; dequantize it first to requantize")
     return QuantizedWeights(quantize_packed(weights, format, method=method))
 
 
