@@ -226,13 +226,18 @@ def test_a_cpu_copies_and_widens_no_stack(format, tokens, megabytes):
 
 
 @pytest.mark.slow
-@pytest.mark.toolchain("cuda")
-@pytest.mark.parametrize(("format", "tokens"), [("int4", 1), ("bf16", 64)])
-def test_a_gpu_copies_no_stack(format, tokens):
-    compiled = aot.compile_for(
-        parse_target("cuda-sm75"), *scan_over_qwen3(format, tokens, "cuda-sm75")
-    )
-    assert compiled.memory_analysis().temp_size_in_bytes < 256e6
+@pytest.mark.parametrize(
+    ("target", "format", "tokens"),
+    [
+        pytest.param("cuda-sm75", "int4", 1, marks=pytest.mark.toolchain("cuda")),
+        pytest.param("cuda-sm75", "bf16", 64, marks=pytest.mark.toolchain("cuda")),
+        pytest.param("tpu-v6e", "int4", 1, marks=pytest.mark.toolchain("tpu")),
+    ],
+)
+def test_an_accelerator_copies_no_stack(target, format, tokens):
+    """The smallest array, int4's scales, has 302 MB."""
+    compiled = aot.compile_for(parse_target(target), *scan_over_qwen3(format, tokens, target, 64))
+    assert compiled.memory_analysis().temp_size_in_bytes < 200e6
 
 
 def multiplications(jaxpr):

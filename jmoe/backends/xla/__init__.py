@@ -106,7 +106,7 @@ class XlaBackend:
         row = 4 * experts.down.n
         if context.target.platform == "cpu":
             return 2 * row + 64 * top_k
-        return row + top_k * (3 * row + 64)
+        return row + top_k * (4 * row + 64)
 
 
 def _rows(array: jax.Array, rows: jax.Array) -> jax.Array:

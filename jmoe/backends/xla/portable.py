@@ -21,12 +21,19 @@ def window(array: jax.Array, *starts: Position, shape: tuple[int, ...]) -> jax.A
     """The part of a stack that has this `shape` and begins at `starts`, clamped to the stack."""
     origin = [jnp.asarray(start, jnp.int32) for start in starts]
     origin += [jnp.int32(0)] * (array.ndim - len(starts))
-    if array.dtype != jnp.bfloat16:
+
+    def plainly(array: jax.Array, origin: list[jax.Array]) -> jax.Array:
         return lax.dynamic_slice(array, origin, shape, allow_negative_indices=False)
-    # XLA:CPU can widen a whole bfloat16 array in order to slice it, so slice its bits. The barrier
-    # ties the cast to the position; otherwise it would be hoisted out of loops, as a whole copy.
-    array, origin = lax.optimization_barrier((array, origin))
-    return window(array.view(jnp.uint16), *origin, shape=shape).view(jnp.bfloat16)
+
+    def as_bits(array: jax.Array, origin: list[jax.Array]) -> jax.Array:
+        # Untied from the position, the cast would be hoisted out of loops, as a whole copy.
+        array, origin = lax.optimization_barrier((array, origin))
+        return plainly(array.view(jnp.uint16), origin).view(jnp.bfloat16)
+
+    if array.dtype != jnp.bfloat16:
+        return plainly(array, origin)
+    # XLA:CPU can widen a whole bfloat16 array to slice it; a TPU would copy it to see its bits.
+    return lax.platform_dependent(array, origin, cpu=as_bits, default=plainly)
 
 
 def of_expert(array: jax.Array, expert: jax.Array) -> jax.Array:
