@@ -1,7 +1,7 @@
 """Every private JAX name that the GPU kernels use, and what differs from JAX 0.11.2 to 0.12."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -10,7 +10,8 @@ from jax._src.pallas.mosaic_gpu import core, lowering
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 from jaxlib.mlir.dialects import nvvm
 
 memref_pointer = utils.memref_ptr
@@ -42,6 +43,32 @@ def track_copies(barriers: Any, slot: jax.Array) -> None:
     which is why this is a primitive.
     """
     _track_copies_p.bind(barriers, slot)
+
+
+_narrow_call_p = Primitive("narrow_call")
+_narrow_call_p.multiple_results = True
+_narrow_call_p.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+
+
+def _lower_narrow_call(context: Any, *arguments: Any, jaxpr: Any) -> Any:
+    with jax.enable_x64(False):
+        return mlir.lower_fun(jaxpr_as_fun(jaxpr))(context, *arguments)
+
+
+mlir.register_lowering(_narrow_call_p, _lower_narrow_call)
+
+
+def call_in_32_bits(kernel: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
+    """Traces and lowers `kernel` with `jax_enable_x64` off.
+
+    The interpreter is built while lowering and runs on threads of its own, so it fails if a
+    `jax.enable_x64` block, which they do not inherit, gives it 64-bit indices.
+    """
+    if not jax.enable_x64.value:
+        return kernel(*arguments)
+    with jax.enable_x64(False):
+        jaxpr = jax.make_jaxpr(kernel)(*arguments)
+    return _narrow_call_p.bind(*jax.tree.leaves(arguments), jaxpr=jaxpr)[0]
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu import compat, ptx
 from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, BLOCK_DEPTH, Encoding
 from pallas_kernels.gpu.tiling import Tiling
 from pallas_kernels.gpu.warpgroup import Ref, Warpgroup, swizzled
@@ -85,7 +85,7 @@ def grouped_matmul(
             functools.partial(kernel.consume, out, epilogue),
         )
 
-    out = plgpu.kernel(
+    launch = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(shape, out_dtype),
         scratch_types=_scratch(x, operands, tiling, warpgroup),
@@ -96,8 +96,8 @@ def grouped_matmul(
         kernel_name=f"jmoe_{warpgroup.name}_{'_'.join(o.encoding.element for o in operands)}",
         compiler_params=ptx.COMPILER_PARAMS,
         interpret=warpgroup.interpret,
-    )((x, x_scales, sources), list(operands), tiles)
-    return out[:, :n]
+    )
+    return compat.call_in_32_bits(launch, (x, x_scales, sources), list(operands), tiles)[:, :n]
 
 
 def _scratch(

@@ -26,7 +26,7 @@ class GpuBackend(abc.ABC):
     priority: int
     platforms: tuple[str, ...] = ("cuda",)
     layout = "blocks-v1"
-    probe_tokens = (1, 512)
+    probe_tokens = (1, 16, 512)
     features = frozenset(
         {"bfloat16 arithmetic", "zero points", "expert scales"}
         | {f"{name} elements" for name in ("bf16", "f16", "e4m3", "e2m1", "int8", "int4", "int2")}
