@@ -19,7 +19,7 @@ pytestmark = [
 ]
 
 TARGETS = {"pallas-hopper": "cuda-sm90", "pallas-mma": "cuda-sm86"}
-SUPPORTED = [f for f in FORMATS if f != "f32" and not f.endswith("perm")]
+SUPPORTED = [f for f in FORMATS if not f.endswith("perm")]
 
 
 def conform(backend, formats, cases):

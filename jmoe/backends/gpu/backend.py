@@ -29,7 +29,8 @@ class GpuBackend(abc.ABC):
     probe_tokens = (1, 16, 512)
     features = frozenset(
         {"bfloat16 arithmetic", "zero points", "expert scales"}
-        | {f"{name} elements" for name in ("bf16", "f16", "e4m3", "e2m1", "int8", "int4", "int2")}
+        | {f"{name} elements" for name in ("bf16", "f16", "f32", "e4m3", "e2m1")}
+        | {f"int{bits} elements" for bits in (2, 4, 8)}
         | {f"{name} scales" for name in ("bf16", "f16", "f32", "e4m3", "e8m0")}
     )
     fused_features = frozenset(

@@ -1,9 +1,12 @@
 """Portable weights to the GPU kernel's blocks, and back.
 
-blocks         Codes, with the scales and zero points that vary along K, for each column.
-factors        float32 scales that do not vary along K, applied after the matmul.
-scales         The portable scales, where the blocks do not hold them exactly.
-    block_scales   One float32 for each block, for FP8 activations, if one scale covers a block.
+The packed arrays are:
+
+    blocks          Codes, with the scales and zero points that vary along K, for each column.
+    factors         float32 scales that do not vary along K, applied after the matmul.
+    block_scales    For FP8 activations: a float32 for each block, if one scale covers it.
+    expert_scales   As they came.
+    codes, scales   As they came, where the blocks do not hold them exactly.
 """
 
 import math
@@ -14,7 +17,7 @@ from jax import lax
 
 from jmoe.formats.dequantize import decode_scales
 from jmoe.formats.packed import PackedWeights, pack_fields, portable_shapes, unpack_fields
-from jmoe.formats.spec import Format
+from jmoe.formats.spec import FLOAT_DTYPES, Format
 from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, BLOCK_DEPTH, Encoding
 from pallas_kernels.gpu.layout import pack_blocks, unpack_blocks
 
@@ -22,6 +25,8 @@ Arrays = dict[str, jax.Array]
 
 
 def encoding_for(format: Format, k: int) -> Encoding:
+    if format.element == "f32":
+        return Encoding(element="bf16")
     if format.block_k is None or format.block_k >= k:
         return Encoding(element=format.element, zero_points=format.zero_points)
     return Encoding(
@@ -64,7 +69,8 @@ def pack(weights: PackedWeights) -> Arrays:
 
     def pack_expert(arrays: Arrays) -> jax.Array:
         if not format.is_quantized:
-            return pack_blocks(encoding, {"codes": _bits(arrays["codes"])})
+            values = arrays["codes"].astype(FLOAT_DTYPES[encoding.element])
+            return pack_blocks(encoding, {"codes": _bits(values)})
         if format.scale == "f32":
             arrays = arrays | {"scales": arrays["scales"].astype(jnp.bfloat16)}
         fields = {name: spread(arrays[name]) for name in encoding.sections if name != "codes"}
@@ -72,6 +78,8 @@ def pack(weights: PackedWeights) -> Arrays:
         return pack_blocks(encoding, fields | {"codes": codes})
 
     packed = {"blocks": lax.map(pack_expert, weights.arrays)}
+    if format.element != encoding.element:
+        packed["codes"] = weights.arrays["codes"]
     if format.scale != encoding.scale:
         packed["scales"] = weights.arrays["scales"]
     if format.expert_scale:
