@@ -48,7 +48,7 @@ def small_shapes(monkeypatch):
 
 @pytest.mark.every_jax
 def test_bench_reports_each_format_and_count(run, small_shapes):
-    status, out, err = run("bench --quantize int8 nvfp4 --tokens 1 40 --json granite --backend xla")
+    status, out, err = run("bench --quantize int8 nvfp4 --tokens=1 40 --json granite --backend xla")
     assert (status, err) == (0, "")
     rows = json.loads(out)["results"]
     assert [(r["format"], r["tokens"]) for r in rows] == [

@@ -30,7 +30,7 @@ _LISTS = {
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 for command in COMMANDS:
-    app.command()(command)
+    app.command(short_help=str(command.__doc__).partition("\n")[0])(command)  # Never cut short.
 
 
 def _print_version(wanted: bool) -> None:
@@ -52,12 +52,13 @@ def _repeat_options(words: Sequence[str]) -> Iterator[str]:
     """`--tokens 1 16` to `--tokens 1 --tokens 16`, the only form that typer takes."""
     option = None
     for previous, word in zip(["", *words], words, strict=False):
-        if previous in _LISTS:
-            option = previous
-        elif option and _LISTS[option].fullmatch(word):
-            yield option
-        else:
-            option = None
+        if (name := word.partition("=")[0]) in _LISTS:
+            option = name
+        elif option and previous != option:
+            if _LISTS[option].fullmatch(word):
+                yield option
+            else:
+                option = None
         yield word
 
 

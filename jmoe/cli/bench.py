@@ -138,7 +138,7 @@ def _print(report: dict[str, Any]) -> None:
         numeric=list(_COLUMNS)[2:],
     )
     console.say(
-        "\nerror: relative L2 of the output, against the layer before quantizing, in float32."
+        "\nerror: relative L2 of the output, against the original layer run in float32."
         "\nms: one call with new routing, inside a jitted loop. GB/s: of the experts it used."
     )
     for note in report["notes"]:

@@ -157,7 +157,7 @@ class RandomSubject:
     def __init__(self, config: MoEConfig, formats: list[str], free: int) -> None:
         self.formats = formats or list(DEFAULT_FORMATS)
         self.config = _fit(config, self.formats, free)
-        self.notes = []
+        self.notes = ["the weights are random"]
         if self.config != config:
             self.notes.append(
                 f"only {self.config.num_experts} of the model's {config.num_experts} experts are "

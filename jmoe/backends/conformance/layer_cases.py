@@ -1,6 +1,5 @@
 """Cases for `run_experts`: routing, and every feature of an expert."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jmoe.activation import Activation
 from jmoe.backends.conformance import reference
 from jmoe.backends.conformance.case import Scope, case, compare, require
 from jmoe.backends.conformance.reference import Layer
-from jmoe.backends.conformance.samples import Sample
+from jmoe.backends.conformance.samples import Sample, random_sample
 from jmoe.backends.conformance.trial import Trial
 from jmoe.formats.spec import parse_format
 
@@ -219,10 +218,9 @@ _activation_case("silu", gated=False, medium=ONE)
 
 def _mixed_case(name: str, **formats: str) -> None:
     def run(trial: Trial) -> float:
+        shapes = {"gate": SHAPE, "up": SHAPE, "down": (E, SHAPE[2], H)}
         samples = {
-            projection: random_samples(dataclasses.replace(trial, format=parse_format(format)))[
-                projection
-            ]
+            projection: random_sample(trial.rng, parse_format(format), shapes[projection])
             for projection, format in formats.items()
         }
         return check(trial, layer_of(samples), ids=np.resize([0, 2], (TOKENS, TOP_K)))
