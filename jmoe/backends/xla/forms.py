@@ -32,7 +32,7 @@ class Work:
         ids: int32 `[T, k]`, in `[0, groups]`, where `groups` means none.
         apply: `(pairs [m], group, product)` to float32 `[m, width]`, each row on its own. It is
             also given pairs past the last, and its rows for those are dropped.
-        projections: What `apply` multiplies by, the last one last.
+        projections: What `apply` multiplies by, in order.
     """
 
     ids: jax.Array
@@ -121,10 +121,8 @@ def _walk(
         # Already sorted, but XLA:CPU may run a loop that has no sort in it on a single thread.
         next_groups = lax.sort(window(groups, start, shape=(size,)))
         done, rows = step(next_pairs, next_groups)
-        y = y.at[jnp.where(done, lax.div(next_pairs, np.int32(top_k)), tokens)].add(
-            rows, mode="drop"
-        )
-        return start + done.sum(dtype=jnp.int32), y
+        owners = jnp.where(done, lax.div(next_pairs, np.int32(top_k)), tokens)
+        return start + done.sum(dtype=jnp.int32), y.at[owners].add(rows, mode="drop")
 
     start = jnp.int32(0), jnp.zeros((tokens, work.width), jnp.float32)
     return lax.while_loop(lambda carry: groups[carry[0]] < work.groups, add, start)[1]
