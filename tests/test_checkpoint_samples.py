@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import jmoe
 from jmoe.backends import aot
 from jmoe.backends.targets import parse_target
+from jmoe.checkpoints.checkpoint import Checkpoint
 
 # Beside the checkout there may be more cases, and whole ones.
 CASES = {
@@ -26,11 +27,13 @@ HOPPER = pytest.param(
 )
 
 
+def layer_of(case):
+    return json.loads((CASES[case] / "case.json").read_text())["layer"]
+
+
 def load(case, **options):
-    folder = CASES[case]
-    layer = json.loads((folder / "case.json").read_text())["layer"]
-    expected = load_file(folder / "expected.safetensors")
-    return jmoe.load_layer(folder, layer, **options), expected["x"], expected["y"]
+    expected = load_file(CASES[case] / "expected.safetensors")
+    return jmoe.load_layer(CASES[case], layer_of(case), **options), expected["x"], expected["y"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -42,19 +45,17 @@ def test_xla_matches_transformers(case):
 
 @pytest.mark.parametrize("target", [HOPPER, "tpu-v6e"])
 def test_a_kernel_is_selected_unless_inputs_are_reordered(target):
-    for case in CASES:
-        layer, _, _ = load(case)
-        weights = layer.weights()
-        formats = {
-            p: "bf16" if "bf16" in case else weights[p].format for p in ("gate", "up", "down")
-        }
-        selection = jmoe.select(layer.config, formats, target=target)
+    for case, folder in CASES.items():
+        checkpoint = Checkpoint(folder)
+        experts = checkpoint.block(layer_of(case)).experts
+        formats = {part: str(experts[part][0].format) for part in ("gate", "up", "down")}
+        selection = jmoe.select(checkpoint.config, formats, target=target)
         assert selection.backend == ("xla" if case in ACTIVATION_ORDER else KERNELS[target]), case
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [HOPPER, "tpu-v6e"])
-@pytest.mark.parametrize("case", ["llama4_modelopt_nvfp4", "qwen3_moe_ct_mixed"])
+@pytest.mark.parametrize("case", ["gpt_oss_mxfp4", "qwen3_moe_ct_mixed"])
 def test_interpreted_kernels_match_transformers(case, target):
     layer, x, y = load(case)
     layer = layer.prepare(target=target, backend=KERNELS[target], interpret=True)
