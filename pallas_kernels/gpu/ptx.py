@@ -82,7 +82,10 @@ def loop(start: Register | int, stop: Register | int, step: int) -> Iterator[Reg
 
 
 def emit(code: str, *operands: Any, results: int = 0, pure: bool = False) -> list[Register]:
-    """PTX in which `$0` and on are the results and then the operands."""
+    """PTX in which `$0` and on are the results and then the operands.
+
+    Unless it is `pure`, it is neither reordered nor copied into branches, which would split a warp.
+    """
     values = [_value(operand) for operand in operands]
     constraints = ["=r"] * results + ["l" if value.type == _int(64) else "r" for value in values]
     result_type: ir.Type
@@ -91,7 +94,12 @@ def emit(code: str, *operands: Any, results: int = 0, pure: bool = False) -> lis
     else:
         result_type = _int() if results else ir.Type.parse("!llvm.void")
     out = llvm.inline_asm(
-        result_type, values, f"{{ {code} }}", ",".join(constraints), has_side_effects=not pure
+        result_type,
+        values,
+        f"{{ {code} }}",
+        ",".join(constraints),
+        has_side_effects=not pure,
+        convergent=not pure,
     )
     if results > 1:
         return [Register(llvm.extractvalue(_int(), out, [i])) for i in range(results)]

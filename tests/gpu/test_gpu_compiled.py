@@ -56,7 +56,10 @@ def rows_bytes(config, tokens):
 def test_hopper_layers(config, format, tokens):
     scratch, kernels = compile_layer(config, format, tokens)
     assert scratch <= rows_bytes(config, tokens)
-    for kernel in kernels if tokens <= 64 else ():
+    for kernel in kernels:
+        if tokens > 64:
+            assert kernel.registers == 168 or format == "bf16", "or moving registers hangs"
+            continue
         assert kernel.per_weight <= MOST_INSTRUCTIONS.get(format, 4.0), kernel
         assert kernel.registers <= 128, "two thread blocks must fit in a multiprocessor"
 
