@@ -91,7 +91,7 @@ def test_the_readmes_example_runs(capsys, monkeypatch):
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = re.findall(r"```sh\n(.*pytest)\n```", README)
+    (command,) = re.findall(r"```sh\n(.*pytest.*)\n```", README)
     assert command in (ROOT / ".ci/run").read_text(encoding="utf-8")
 
 

@@ -18,7 +18,7 @@ from jmoe.cli import console
 from jmoe.cli.shapes import SHAPES, shape_config
 from jmoe.cli.timing import calls_per_batch
 from jmoe.formats.packed import portable_shapes
-from jmoe.formats.spec import Format, parse_format
+from jmoe.formats.spec import parse_format
 from jmoe.layers.config import MoEConfig, projection_shapes
 from jmoe.layers.experts import BIASES, PROJECTIONS
 from jmoe.layers.forward import choose_experts
@@ -118,7 +118,7 @@ def free_memory() -> int:
     return min(limits)
 
 
-def expert_bytes(config: MoEConfig, format: str | Format) -> int:
+def expert_bytes(config: MoEConfig, format: str) -> int:
     """The size of one routed expert."""
     return sum(
         array.size * array.dtype.itemsize
@@ -205,7 +205,8 @@ class CheckpointSubject:
         layer = checkpoint.moe_layers[0] if layer is None else layer
         stored = checkpoint.block(layer).experts["down"][0].format
         self.formats = formats or ([] if stored.is_quantized else list(DEFAULT_FORMATS))
-        size = max(expert_bytes(checkpoint.config, format) for format in [stored, *self.formats])
+        held = [str(stored), *self.formats]
+        size = max(expert_bytes(checkpoint.config, format) for format in held)
         if (needed := _needed(checkpoint.config, size, copies=3)) > free:
             raise ValueError(
                 f"layer {layer} of {model} needs about {console.size(needed)}, and the device has "
