@@ -68,7 +68,8 @@ class Hopper(Warpgroup):
         step: Callable[..., Any],
         slot: jax.Array,
     ) -> tuple[list[jax.Array], jax.Array]:
-        # Heights share their accumulators: given one set each, ptxas serializes the products.
+        """A shorter tile uses the first columns of the same accumulators."""
+
         def fold(sums: Sequence[Any], rows: int) -> jax.Array:
             used = [accumulator.at[:, :rows] for accumulator in sums]
             last = lax.fori_loop(jnp.int32(0), steps, lambda i, at: step(i, used, at)[1], slot)

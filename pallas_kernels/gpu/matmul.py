@@ -275,8 +275,8 @@ class _Kernel:
             plgpu.barrier_wait(self.meetings.at[which])
 
         def total(parts: Ref) -> jax.Array:
-            turns = range(self.tiling.turns)
-            return sum(plgpu.load(parts.at[i], layout=plgpu.Layout.WGMMA) for i in turns)
+            load = functools.partial(plgpu.load, layout=plgpu.Layout.WGMMA)
+            return functools.reduce(jnp.add, (load(parts.at[i]) for i in range(self.tiling.turns)))
 
         for i, own in enumerate(sums):
             self.partial_sums[i, turn] = own
