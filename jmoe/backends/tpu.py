@@ -139,12 +139,12 @@ class TpuBackend:
         down = stack(experts.down, experts.down_bias)
         out = _multiply(rows, [down], schedule, _kernel_dtype(x.dtype), context)
 
-        out = _take(out, places).astype(jnp.float32)
+        out = _take(out, places).reshape(top_k, tokens, -1)[..., :hidden].astype(jnp.float32)
         if not experts.weight_on_input:
-            out *= weights
+            out *= expert_weights.T[..., None]
         # Slots with no expert sort past the last group, where the kernel writes nothing.
-        out = jnp.where(ids[:, None] < count, out, 0)
-        return out.reshape(top_k, tokens, -1).sum(axis=0)[:, :hidden].astype(x.dtype)
+        out = jnp.where(expert_ids.T[..., None] < count, out, 0)
+        return out.sum(axis=0).astype(x.dtype)
 
     def scratch_bytes(self, experts: Experts, top_k: int, context: Context) -> int:
         """For each choice: its input and hidden rows, and its output row sorted and unsorted."""

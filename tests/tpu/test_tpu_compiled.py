@@ -53,11 +53,14 @@ def scratch(compiled):
 
 
 def check_no_copy(compiled, config, tokens, layers=1):
-    """Scratch is what the rows need, and no instruction but a parameter makes a stack of words."""
-    rows = tokens * config.top_k * (4 * config.hidden_size + 2 * config.intermediate_size)
-    assert scratch(compiled) <= 1.25 * rows + 8 * 2**20
-    stack = rf"= s32\[{layers * config.num_experts},\d+,\d+\]\S* (\S+?)\("
-    assert set(re.findall(stack, compiled.as_text())) <= {"parameter", "get-tuple-element"}
+    """Scratch is what the rows need, and no instruction but a parameter has a weight's shape."""
+    # Each choice has four bfloat16 rows: input, hidden, and output sorted and unsorted.
+    rows = tokens * config.top_k * 2 * (3 * config.hidden_size + config.intermediate_size)
+    assert scratch(compiled) <= 1.07 * rows + 8 * 2**20  # Tiles pad 2880 to 3072.
+    stack = rf"= s32\[({layers * config.num_experts},\d+,\d+)\]\S* (\S+?)\("
+    made = set(re.findall(stack, compiled.as_text()))
+    weights = {",".join(map(str, leaf.shape)) for leaf in jax.tree.leaves(compiled.args_info)}
+    assert {op for shape, op in made if shape in weights} - {"get-tuple-element"} == {"parameter"}
 
 
 def real_layers():
