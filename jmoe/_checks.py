@@ -68,13 +68,6 @@ def at_most_float32(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if array.dtype == jnp.float64 else array
 
 
-def refuse_mesh(mesh: Any) -> None:
-    if mesh is not None:
-        raise NotImplementedError(
-            "mesh is given, but a layer cannot be spread over devices yet; it should be None"
-        )
-
-
 def _array(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value

@@ -225,8 +225,8 @@ def from_weights(layer_config=None, **changes):
             "a routing function would not see it",
         ),
         (lambda: MoE(config()), "rngs is None"),
-        (lambda: MoE(config(), rngs=nnx.Rngs(0), mesh="tensor"), "mesh is given"),
-        (lambda: from_weights(mesh="tensor"), "mesh is given"),
+        (lambda: MoE(config(), rngs=nnx.Rngs(0), mesh="tensor"), "mesh is 'tensor'; its type"),
+        (lambda: from_weights(mesh="tensor"), "mesh is 'tensor'; its type"),
         (
             lambda: from_weights(router=normal(0, E, H)),
             r"router has shape \[4, 32\]; it should be \[hidden_size=32, num_experts=4\]",

@@ -1,5 +1,6 @@
 """Compiles for an NVIDIA GPU that is not attached, with XLA's and NVIDIA's real compilers."""
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from jmoe.backends.aot import shapes_on
 from jmoe.backends.protocol import Target
 
 
@@ -71,18 +73,24 @@ def _describe(compute_capability: tuple[int, int]) -> str:
     )
 
 
-def compile_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
-    """`fn` compiled for `target`. Of `args`, only the shapes and types are used."""
+@functools.cache
+def absent_devices(target: Target, count: int) -> list[jax.Device]:
+    """`count` such GPUs, in one host."""
     if reason := missing_toolchain():
         raise RuntimeError(f"cannot compile for {target}: {reason}")
     if target.compute_capability is None:
         raise ValueError(f"target is {target}; it should name an architecture, as cuda-sm90 does")
+    config = _describe(target.compute_capability)
+    return topologies.get_topology_desc(
+        target.name, "cuda", target_config=config, topology=f"1x1x{count}"
+    ).devices
+
+
+def compile_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
+    """`fn` compiled for `target`. Of `args`, only shapes, types and a mesh of them are used."""
+    shapes, _ = shapes_on(absent_devices(target, 1)[0], args)
     from pallas_kernels.gpu.compat import assume_architecture
 
-    topology = topologies.get_topology_desc(
-        target.name, "cuda", target_config=_describe(target.compute_capability), topology="1x1x1"
-    )
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+    assert target.compute_capability
     with assume_architecture(target.compute_capability):
         return jax.jit(fn).lower(*shapes).compile()

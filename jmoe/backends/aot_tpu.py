@@ -15,14 +15,17 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from jmoe.backends.aot import shapes_on
 from jmoe.backends.protocol import Target
 
-_TOPOLOGIES = {
-    "v4": "v4:2x2x1",
-    "v5e": "v5e:2x2",
-    "v5p": "v5p:2x2x1",
-    "v6e": "v6e:2x2",
-    "v7": "tpu7x:2x2x1",
+_FLAT = ("2x2", "2x4", "4x4", "4x8", "8x8")
+_SOLID = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4")
+_SLICES = {
+    "v4": ("v4", _SOLID),
+    "v5e": ("v5e", _FLAT),
+    "v5p": ("v5p", _SOLID),
+    "v6e": ("v6e", _FLAT),
+    "v7": ("tpu7x", _SOLID),
 }
 # The accelerator type only has to be a valid one: each compilation names its own topology.
 _OFFLINE = {
@@ -48,21 +51,24 @@ if missing_toolchain() is None:
 
 
 @functools.cache
-def _mesh(generation: str) -> jax.sharding.Mesh:
-    devices = topologies.get_topology_desc(_TOPOLOGIES[generation], "tpu").devices
-    return jax.sharding.Mesh(devices[:1], ("tpu",))
-
-
-def lower_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
-    """`fn` lowered for one device of `target`. `args` are pytrees of arrays or of their shapes."""
-    if target.generation not in _TOPOLOGIES:
-        known = ", ".join(f"tpu-{generation}" for generation in _TOPOLOGIES)
+def absent_devices(target: Target, count: int) -> list[jax.Device]:
+    """The first `count` devices of the smallest slice that has as many."""
+    if target.generation not in _SLICES:
+        known = ", ".join(f"tpu-{generation}" for generation in _SLICES)
         raise ValueError(f"target is {target}; it should be one of {known}")
     if reason := missing_toolchain():
         raise RuntimeError(f"cannot compile for {target}: {reason}")
-    mesh = _mesh(target.generation)
-    sharding = jax.NamedSharding(mesh, jax.P())
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+    name, shapes = _SLICES[target.generation]
+    for shape in shapes:
+        devices = topologies.get_topology_desc(f"{name}:{shape}", "tpu").devices
+        if len(devices) >= count:
+            return devices[:count]
+    raise ValueError(f"count is {count}; for {target} it should be at most {len(devices)}")
+
+
+def lower_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
+    """`fn` lowered for `target`. Of `args`, only shapes, types and a mesh of them are used."""
+    shapes, mesh = shapes_on(absent_devices(target, 1)[0], args)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Tells Pallas which chip it is for.
         return jax.jit(fn).lower(*shapes)
 

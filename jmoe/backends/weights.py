@@ -175,6 +175,8 @@ def as_weights(name: str, value: Any) -> QuantizedWeights:
         array = _checks.at_most_float32(_checks.float_array(name, value))
         _checks.check_shape(name, array.shape, experts=None, inputs=None, outputs=None)
         value = wrap_floats(array)
+    elif type(value) is not QuantizedWeights:
+        raise TypeError(f"{name} is held in shares on a mesh; it should be their portable()")
     if 0 in value.shape:
         raise ValueError(f"{name} has shape {list(value.shape)}; no axis should be empty")
     return value

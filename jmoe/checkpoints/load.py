@@ -1,5 +1,6 @@
 """From a checkpoint to layers on the device, with one expert at a time in host memory."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -10,19 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jmoe.backends.selection import BackendChoice, parse_choice
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
-from jmoe.checkpoints.matrix import Matrix
+from jmoe.checkpoints.reading import read_floats, read_shares, read_stack
 from jmoe.checkpoints.settings import CheckpointError
-from jmoe.formats.dequantize import dequantize
-from jmoe.formats.packed import PackedWeights
-from jmoe.formats.quantize import quantize_expert
-from jmoe.formats.spec import Format
-from jmoe.formats.stacking import stack_experts
+from jmoe.checkpoints.tensors import DTYPES
+from jmoe.formats.packed import PackedWeights, portable_shapes
+from jmoe.formats.spec import FLOAT_DTYPES
 from jmoe.layers.config import LayerFormat, projection_formats
-from jmoe.layers.moe import MoE
+from jmoe.layers.moe import MoE, abstract_layer
+from jmoe.layers.sharding.axes import AxisMapping, MeshAxes, mesh_axes_of
+from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.stack import MoEStack, stack
 
 
@@ -33,7 +35,9 @@ def load_layer(
     quantize: LayerFormat | None = None,
     dtype: DTypeLike = jnp.bfloat16,
     backend: BackendChoice = None,
-    mesh: None = None,
+    mesh: Mesh | None = None,
+    mesh_axes: AxisMapping | None = None,
+    abstract: bool = False,
     revision: str | None = None,
 ) -> MoE:
     """The MoE block of one layer of a Hugging Face checkpoint, in the formats that it shipped in.
@@ -47,11 +51,14 @@ def load_layer(
         quantize: Gives the same layer as `.quantize(format)`, without ever holding its floats.
         dtype: The least precision that the expert matmuls may use. Weights keep their own types.
         backend: A name, or an ordered list of names, one of which must run.
-        mesh: As in `MoE.from_weights`.
+        mesh: As in `MoE.from_weights`. Each process reads only the experts of its own devices.
+        mesh_axes: Likewise.
+        abstract: Gives shapes and shardings in place of arrays, from the files' headers alone.
         revision: A branch, tag or commit on the Hub.
     """
-    loader = _Loader(Checkpoint(model, revision=revision), quantize, dtype, backend, mesh)
-    return loader.layer(loader.checkpoint.block(layer))
+    checkpoint = Checkpoint(model, revision=revision, headers_only=abstract)
+    loader = _Loader(checkpoint, quantize, dtype, backend, mesh_axes_of(mesh, mesh_axes), abstract)
+    return loader.layer(checkpoint.block(layer))
 
 
 def load_layers(
@@ -61,18 +68,23 @@ def load_layers(
     quantize: LayerFormat | None = None,
     dtype: DTypeLike = jnp.bfloat16,
     backend: BackendChoice = None,
-    mesh: None = None,
+    mesh: Mesh | None = None,
+    mesh_axes: AxisMapping | None = None,
+    abstract: bool = False,
     revision: str | None = None,
 ) -> Any:
     """A list of all the MoE layers in order, with dense layers left out; see `load_layer`.
 
     With `stacked`, the result is that of `jmoe.stack`, filled in place one layer at a time.
     """
-    loader = _Loader(Checkpoint(model, revision=revision), quantize, dtype, backend, mesh)
-    checkpoint = loader.checkpoint
-    if stacked:
+    checkpoint = Checkpoint(model, revision=revision, headers_only=abstract)
+    loader = _Loader(checkpoint, quantize, dtype, backend, mesh_axes_of(mesh, mesh_axes), abstract)
+    if stacked and not abstract:
         return loader.stack()
-    return [loader.layer(checkpoint.block(layer)) for layer in checkpoint.moe_layers]
+    layers = [loader.layer(checkpoint.block(layer)) for layer in checkpoint.moe_layers]
+    if not stacked:
+        return layers
+    return stack(layers) if mesh else jax.eval_shape(stack, layers)
 
 
 class _Loader:
@@ -82,34 +94,72 @@ class _Loader:
         quantize: LayerFormat | None,
         dtype: DTypeLike,
         backend: BackendChoice,
-        mesh: None,
+        axes: MeshAxes | None,
+        abstract: bool,
     ) -> None:
         """Checks the arguments, ahead of any download."""
-        self.checkpoint, self.backend, self.mesh = checkpoint, parse_choice(backend), mesh
+        self.checkpoint, self.backend = checkpoint, parse_choice(backend)
+        self.axes, self.abstract = axes, abstract
         self.config = dataclasses.replace(checkpoint.config, dtype=dtype)
         self.formats = {} if quantize is None else projection_formats(self.config, quantize)
+        kinds = (False, True) if self.config.shared_expert else (False,)
+        self.cuts = {kind: Cut.of(self.config, axes, shared=kind) for kind in kinds if axes}
 
     def layer(self, block: Block, place: Callable[[Any], Any] = lambda weights: weights) -> MoE:
-        """`place` is applied to each projection as soon as it has been read."""
+        """With no mesh, `place` is applied to each projection as soon as it has been read."""
+        if self.abstract:
+            return abstract_layer(functools.partial(self._build, block), self._shapes(block))
         arrays: dict[str, Any] = {}
-        for name, matrix in block.routers.items():
-            arrays[name] = jnp.asarray(read_floats(matrix))
-            if matrix.bias:
-                arrays[f"{name}_bias"] = jnp.asarray(matrix.read_bias())
-        if "shared_output_gate" in arrays:
-            arrays["shared_output_gate"] = arrays["shared_output_gate"][:, 0]
-        if block.selection_bias:
-            arrays["selection_bias"] = jnp.asarray(block.selection_bias.read())
-        for name, matrices in block.experts.items():
-            format = self.formats.get(name.removeprefix("shared_"))
-            arrays[name] = place(_read_stack(matrices, format))
-            if biases := [matrix.read_bias() for matrix in matrices if matrix.bias]:
-                arrays[f"{name}_bias"] = jnp.asarray(np.stack(biases))
-        layer = MoE.from_weights(
-            self.config, **arrays, backend=self.backend, mesh=self.mesh, notes=block.notes
-        )
+        # Processes read different experts, so each must work alone, whatever mesh the caller set.
+        with jax.set_mesh(None) if self.axes else contextlib.nullcontext():
+            for name, matrix in block.routers.items():
+                arrays[name] = jnp.asarray(read_floats(matrix))
+                if matrix.bias:
+                    arrays[f"{name}_bias"] = jnp.asarray(matrix.read_bias())
+            if block.selection_bias:
+                arrays["selection_bias"] = jnp.asarray(block.selection_bias.read())
+            for name, matrices in block.experts.items():
+                part = name.removeprefix("shared_")
+                format, cut = self.formats.get(part), self.cuts.get(part != name)
+                if cut:
+                    arrays[name] = read_shares(matrices, format, cut, part)
+                else:
+                    arrays[name] = place(read_stack(matrices, format))
+                if biases := [matrix.read_bias() for matrix in matrices if matrix.bias]:
+                    arrays[f"{name}_bias"] = jnp.asarray(np.stack(biases))
+            layer = self._build(block, arrays)
         jax.block_until_ready(nnx.state(layer))  # So that the portable arrays can be freed.
         return layer
+
+    def _shapes(self, block: Block) -> dict[str, Any]:
+        """What `layer` would read, as far as the config and the headers tell."""
+        arrays: dict[str, Any] = {}
+
+        def add(name: str, dtype: DTypeLike, *shape: int) -> None:
+            arrays[name] = jax.ShapeDtypeStruct(shape, dtype)
+
+        for name, one in block.routers.items():
+            add(name, FLOAT_DTYPES.get(one.format.element, jnp.float32), one.k, one.n)
+            if one.bias:
+                add(f"{name}_bias", DTYPES[one.bias.dtype], one.n)
+        if bias := block.selection_bias:
+            add("selection_bias", DTYPES[bias.dtype], *bias.shape)
+        for name, matrices in block.experts.items():
+            one, count = matrices[0], len(matrices)
+            format = self.formats.get(name.removeprefix("shared_"), one.format)
+            shapes: dict[str, Any] = portable_shapes(format, (count, one.k, one.n))
+            arrays[name] = PackedWeights(shapes, format, one.k, one.n)
+            if one.bias:
+                add(f"{name}_bias", DTYPES[one.bias.dtype], count, one.n)
+        return arrays
+
+    def _build(self, block: Block, arrays: dict[str, Any]) -> MoE:
+        if "shared_output_gate" in arrays:
+            arrays = arrays | {"shared_output_gate": arrays["shared_output_gate"][:, 0]}
+        on_mesh = self.axes.keywords if self.axes else {}
+        return MoE.from_weights(
+            self.config, **arrays, **on_mesh, backend=self.backend, notes=block.notes
+        )
 
     def stack(self) -> MoEStack:
         layers = self.checkpoint.moe_layers
@@ -121,16 +171,15 @@ class _Loader:
             kinds = _kinds(its_state)
             if state is None:
                 graph, first_kinds = its_graph, kinds
-                state = jax.tree.map(
-                    lambda a: jnp.zeros((len(layers) * len(a), *a.shape[1:]), a.dtype), its_state
-                )
+                filler = _Filler(len(layers), its_state, self.axes)
+                state = filler.empty(its_state)
             for kind in sorted(kinds - first_kinds):
                 raise CheckpointError(
                     f"layer {layer} of {self.checkpoint.source.name} has {kind}, unlike layer "
                     f"{layers[0]}, so they cannot be stacked; load them with stacked=False, or "
                     "give all one format with quantize="
                 )
-            state = jax.block_until_ready(_set_layer(state, its_state, index))
+            state = jax.block_until_ready(filler.fill(state, its_state, index))
             del one, its_state
         assert graph is not None and state is not None
         return nnx.merge(graph, state)
@@ -144,53 +193,20 @@ def _kinds(state: nnx.State) -> set[str]:
     }
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _set_layer(state: nnx.State, layer: nnx.State, index: int) -> nnx.State:
-    return jax.tree.map(
-        lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, index * len(part), 0),
-        state,
-        layer,
-    )
+class _Filler:
+    """Fills the state of a stack of `count` layers. On a mesh, each device fills its own part."""
 
+    def __init__(self, count: int, layer: nnx.State, axes: MeshAxes | None) -> None:
+        def empty(layer: nnx.State) -> nnx.State:
+            return jax.tree.map(lambda a: jnp.zeros((count * len(a), *a.shape[1:]), a.dtype), layer)
 
-def read_floats(matrix: Matrix) -> Any:
-    """The `[k, n]` values: as they are stored, or in float32 if they are quantized."""
-    if not matrix.format.is_quantized:
-        return matrix.read()["codes"]
-    return dequantize(_read_stack([matrix], None), jnp.float32)[0]
+        def fill(state: nnx.State, layer: nnx.State, index: int) -> nnx.State:
+            update = jax.lax.dynamic_update_slice_in_dim
+            return jax.tree.map(lambda all, a: update(all, a, index * len(a), 0), state, layer)
 
-
-def read_as(matrix: Matrix, format: Format) -> dict[str, Any]:
-    """A matrix's portable arrays in `format`, requantized only if it is stored in another."""
-    if matrix.format == format:
-        stored = _read_stack([matrix], None)
-        if stored.format == format:
-            return {name: array[0] for name, array in stored.arrays.items()}
-    return quantize_expert(read_floats(matrix), format, "search", matrix.name)
-
-
-def _read_stack(matrices: list[Matrix], format: Format | None) -> PackedWeights:
-    """The matrices in `format`, or for None as they are stored."""
-    first, count = matrices[0], len(matrices)
-    if format is not None:
-        arrays = stack_experts(count, lambda index: read_as(matrices[index], format))
-        return PackedWeights(arrays, format, first.k, first.n)
-
-    # The values decide, not the config: files hold zero points and orders that change nothing.
-    identity = {"zero_points": 2 ** (first.format.bits - 1), "permutation": np.arange(first.k)}
-    needed = {"codes", "scales", "expert_scales", *["zero_points"] * first.format.zero_points}
-    names: list[str] = []
-
-    def read(index: int) -> dict[str, Any]:
-        arrays = matrices[index].read()
-        names[:] = names or sorted(arrays)
-        for name in sorted(arrays.keys() ^ set(names)):
-            raise CheckpointError(f"only one of {first.name} and {matrices[index].name} has {name}")
-        needed.update(n for n in identity if n in arrays and (arrays[n] != identity[n]).any())
-        return arrays
-
-    arrays = {name: array for name, array in stack_experts(count, read).items() if name in needed}
-    stored = dataclasses.replace(
-        first.format, zero_points="zero_points" in arrays, permuted="permutation" in arrays
-    )
-    return PackedWeights(arrays, stored, first.k, first.n)
+        self.empty, self.fill = empty, fill
+        if axes:
+            split = jax.tree.map(lambda array: array.sharding, layer)
+            self.empty = jax.jit(axes.on_each(empty, (split,), split), out_shardings=split)
+            self.fill = axes.on_each(fill, (split, split, axes.sharding()), split)
+        self.fill = jax.jit(self.fill, donate_argnums=0)

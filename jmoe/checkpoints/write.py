@@ -19,8 +19,8 @@ import numpy as np
 
 from jmoe.checkpoints import compressed_tensors
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
-from jmoe.checkpoints.load import read_as
 from jmoe.checkpoints.matrix import Matrix
+from jmoe.checkpoints.reading import read_as
 from jmoe.checkpoints.schemes import CONFIG_KEYS, SIDE_FILES
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.checkpoints.source import INDEX

@@ -25,13 +25,11 @@ def quantize(weights: Any, format: str | Format, *, method: str = "search") -> P
     """
     format = parse_format(format)
     weights = weights if isinstance(weights, jax.Array) else np.asarray(weights)
-    if method not in ("search", "nearest"):
-        raise ValueError(f"method is {method!r}; it should be 'search' or 'nearest'")
     check_stack_shape("weights", weights.shape)
     if not jnp.issubdtype(weights.dtype, jnp.floating):
         raise ValueError(f"weights has dtype {weights.dtype}; it should be a floating-point type")
     if is_traced(weights):
-        arrays = lax.map(lambda matrix: _quantize_matrix(matrix, format, method)[0], weights)
+        arrays = lax.map(lambda matrix: quantize_matrix(matrix, format, method)[0], weights)
     else:
         arrays = stack_experts(
             len(weights), lambda e: quantize_expert(weights[e], format, method, f"expert {e}")
@@ -41,20 +39,27 @@ def quantize(weights: Any, format: str | Format, *, method: str = "search") -> P
 
 def quantize_expert(matrix: Any, format: Format, method: str, name: str) -> Arrays:
     """The portable arrays of one `[K, N]` matrix, which errors call `name`."""
-    arrays, finite, in_range = _quantize_matrix(matrix, format, method)
+    arrays, finite, in_range = quantize_matrix(matrix, format, method)
     if not is_traced(finite):
-        if not finite:
-            raise ValueError(f"the weights of {name} hold NaN or infinity; they should be finite")
-        if not in_range:
-            raise ValueError(f"the weights of {name} are too large for {format}")
+        check_quantized(finite, in_range, format, name)
     return arrays
 
 
+def check_quantized(finite: Any, in_range: Any, format: Format, name: str) -> None:
+    """Raises if `quantize_matrix` found fault with the matrix `name`."""
+    if not finite:
+        raise ValueError(f"the weights of {name} hold NaN or infinity; they should be finite")
+    if not in_range:
+        raise ValueError(f"the weights of {name} are too large for {format}")
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize_matrix(
+def quantize_matrix(
     matrix: jax.Array, format: Format, method: str
 ) -> tuple[Arrays, jax.Array, jax.Array]:
     """One expert's arrays, whether its weights were finite, and whether the format holds them."""
+    if method not in ("search", "nearest"):
+        raise ValueError(f"method is {method!r}; it should be 'search' or 'nearest'")
     matrix = matrix.astype(jnp.float32)
     finite = jnp.isfinite(matrix).all()
     if not format.is_quantized:

@@ -14,6 +14,9 @@ from jmoe.backends.weights import QuantizedWeights, as_weights
 from jmoe.formats.packed import PackedWeights
 from jmoe.layers.config import MoEConfig, SharedExpert, projection_shapes
 from jmoe.layers.experts import BIASES, PROJECTIONS
+from jmoe.layers.sharding.axes import MeshAxes
+from jmoe.layers.sharding.cut import Cut
+from jmoe.layers.sharding.shares import ShardedWeights
 
 
 def array_axes(config: MoEConfig) -> dict[str, dict[str, int]]:
@@ -40,33 +43,52 @@ def array_axes(config: MoEConfig) -> dict[str, dict[str, int]]:
     return axes
 
 
-def random_arrays(config: MoEConfig, rngs: nnx.Rngs) -> dict[str, jax.Array]:
-    """Float32 matrices of variance 1 / inputs, and zero biases."""
+def random_arrays(config: MoEConfig, rngs: nnx.Rngs, axes: MeshAxes | None) -> dict[str, jax.Array]:
+    """Float32 matrices of variance 1 / inputs, and zero biases, whatever the mesh."""
 
     def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
         if name.endswith("bias"):
             return jnp.zeros(shape, jnp.float32)
-        return _normal(rngs.params(), shape)
+        cut = Cut.of(config, axes, shared=False) if axes and name in PROJECTIONS else None
+        return _normal(rngs.params(), shape, cut, name if cut else "")
 
-    return {name: draw(name, tuple(axes.values())) for name, axes in array_axes(config).items()}
+    return {name: draw(name, tuple(sizes.values())) for name, sizes in array_axes(config).items()}
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _normal(key: jax.Array, shape: tuple[int, ...], cut: Cut | None, name: str) -> jax.Array:
+    """With a `cut`, each device draws only its part of the projection `name`."""
+
     def matrix(key: jax.Array) -> jax.Array:
-        return jax.random.normal(key, shape[-2:], jnp.float32) * shape[-2:][0] ** -0.5
+        values = jax.random.normal(key, shape[-2:], jnp.float32) * shape[-2:][0] ** -0.5
+        for take in cut.width_takes(name) if cut else ():
+            values = take.own_part(values[None])[0]
+        return values
 
+    if len(shape) < 3:
+        return matrix(key)
     # Drawing a whole stack at once would take several times its size.
-    return jax.lax.map(matrix, jax.random.split(key, shape[0])) if len(shape) == 3 else matrix(key)
+    draw, keys = functools.partial(jax.lax.map, matrix), jax.random.split(key, shape[0])
+    if cut is None:
+        return draw(keys)
+    axes, split = cut.axes, cut.split(name)
+    keys = axes.place(keys, *split[:1])
+    return axes.on_each(draw, axes.sharding(*split[:1]), axes.sharding(*split))(keys)
 
 
-def checked_arrays(config: MoEConfig, given: Mapping[str, Any]) -> tuple[MoEConfig, dict[str, Any]]:
+def checked_arrays(
+    config: MoEConfig, given: Mapping[str, Any], *, on_mesh: bool = False
+) -> tuple[MoEConfig, dict[str, Any]]:
     """The config with the features that `given` brings, and those arrays, checked against it.
 
     Projections come back as `QuantizedWeights`, float ones too.
     """
     _checks.check_type("config", config, MoEConfig)
-    arrays = {name: _convert(name, value) for name, value in given.items() if value is not None}
+    arrays = {
+        name: value if on_mesh and isinstance(value, ShardedWeights) else _convert(name, value)
+        for name, value in given.items()
+        if value is not None
+    }
     shared = config.shared_expert
     if shared is None and "shared_up" in arrays:
         shared = SharedExpert(intermediate_size=arrays["shared_up"].shape[2])

@@ -1,19 +1,21 @@
 """The state of a set of experts: their projections and biases, and the backend that runs them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jmoe.backends.dispatch import Runner
 from jmoe.backends.first_use import choose_checked
 from jmoe.backends.protocol import Experts, Problem, Target
 from jmoe.backends.registry import FALLBACK
-from jmoe.backends.selection import BackendChoice, Selection, choose_in_place
+from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
 from jmoe.backends.targets import attached_target
-from jmoe.backends.weights import QuantizedWeights, problem_of, wrap_floats
+from jmoe.backends.weights import QuantizedWeights, dequantize, problem_of, quantize, wrap_floats
+from jmoe.formats.spec import Format
 from jmoe.layers.config import MoEConfig
 
 PROJECTIONS = ("gate", "up", "down")
@@ -62,34 +64,88 @@ class ExpertSet(nnx.Module):
         """The selection that was made ahead of any call, if one was."""
         return self.pinned if self.is_float else self.up.get_value().prepared_for
 
+    @property
+    def target(self) -> Target:
+        """The kind of device that holds the arrays."""
+        return attached_target()
+
     def selection(self, config: MoEConfig) -> Selection:
         if fixed := self.fixed_selection:
             return fixed
         backend = None if self.is_float and not self.shared else FALLBACK
-        return choose_in_place(self._problem(config), attached_target(), backend)
+        return choose_in_place(self._problem(config), self.target, backend)
+
+    def runner(self, config: MoEConfig) -> Runner:
+        return Runner.of(self.selection(config), self._problem(config))
 
     def bind(self, config: MoEConfig) -> tuple[Runner, Experts]:
         """What `run_experts` takes, once `Layer.at` has set the first expert."""
-        return Runner.of(self.selection(config), self._problem(config)), self._experts(config)
+        return self.runner(config), self._experts(config)
+
+    def holding(self, arrays: Mapping[str, Any], pinned: Selection | None = None) -> "ExpertSet":
+        """The same kind of set, with other arrays."""
+        return ExpertSet(arrays, shared=self.shared, pinned=pinned)
+
+    def joined(self, sets: Sequence["ExpertSet"]) -> "ExpertSet":
+        """Sets like this one, end to end."""
+        arrays = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(s.arrays() for s in sets))
+        return self.holding(arrays, self.pinned)
+
+    def quantize(self, formats: Mapping[str, Format], method: str) -> "ExpertSet":
+        """With each projection in its format, and not yet prepared."""
+        projections: dict[str, Any] = {}
+        for name, weights in self.projections().items():
+            try:
+                projections[name] = self._converted(name, weights, formats[name], method)
+            except ValueError as error:
+                raise ValueError(f"cannot quantize {name}: {error}") from error
+        return self.holding(self.arrays() | (thaw(projections) if self.shared else projections))
 
     def prepare(
         self, config: MoEConfig, target: Target, backend: BackendChoice, interpret: bool
     ) -> "ExpertSet":
         problem = self._problem(config)
         selection = choose_checked(problem, target, backend, interpret, self._experts(config))
-        packed = {name: w._repacked(selection) for name, w in self.projections().items()}
-        return ExpertSet(self.arrays() | packed, shared=self.shared)
+        packed = {
+            name: self._repacked(name, w, selection) for name, w in self.projections().items()
+        }
+        return self.holding(self.arrays() | packed)
 
     def pin(self, config: MoEConfig, backend: BackendChoice) -> "ExpertSet":
         """Float experts on a named backend: still trainable if it reads them in place."""
-        prepared = self.prepare(config, attached_target(), backend, interpret=False)
-        if prepared.up.get_value()._layout != self.projections()["up"]._layout:
+        prepared = self.prepare(config, self.target, backend, interpret=False)
+        selection = prepared.selection(config)
+        if selection._implementation.layout != PORTABLE_LAYOUT:
             return prepared
-        return ExpertSet(self.arrays(), shared=self.shared, pinned=prepared.fixed_selection)
+        return self.holding(self.arrays(), selection)
 
     def portable(self) -> "ExpertSet":
         portable = {name: w.portable() for name, w in self.projections().items()}
-        return ExpertSet(self.arrays() | thaw(portable), shared=self.shared)
+        return self.holding(self.arrays() | thaw(portable))
+
+    def _converted(
+        self, name: str, weights: QuantizedWeights, format: Format, method: str
+    ) -> QuantizedWeights:
+        """`weights` in `format`. Quantized ones are expanded an expert at a time."""
+        weights = weights.portable()
+        if not weights.packed.format.is_quantized:
+            return quantize(weights.packed.arrays["codes"], str(format), method=method)
+        if weights.packed.format == format:
+            return weights
+        experts = (
+            jax.tree.map(lambda a, e=e: a[e, None], weights) for e in range(weights.shape[0])
+        )
+        pieces = [quantize(dequantize(expert), str(format), method=method) for expert in experts]
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)
+
+    def _repacked(
+        self, name: str, weights: QuantizedWeights, selection: Selection
+    ) -> QuantizedWeights:
+        return weights._repacked(selection)
+
+    def _count(self, config: MoEConfig) -> int:
+        """How many experts one call to the backend chooses among."""
+        return 1 if self.shared else config.num_experts
 
     def _problem(self, config: MoEConfig) -> Problem:
         packed = (w.packed for w in self.projections().values())
@@ -101,7 +157,7 @@ class ExpertSet(nnx.Module):
         return Experts(
             **fields,
             first_expert=None,  # type: ignore[arg-type]
-            count=1 if self.shared else config.num_experts,
+            count=self._count(config),
             activation=config.activation,
             weight_on_input=config.routing.weight_on_input and not self.shared,
         )
@@ -111,6 +167,5 @@ def thaw(projections: Mapping[str, QuantizedWeights]) -> dict[str, QuantizedWeig
     """Plain arrays if no projection is quantized; otherwise the projections as they are."""
     if any(w.packed.format.is_quantized for w in projections.values()):
         return dict(projections)
-    return {
-        name: jnp.asarray(w.portable().packed.arrays["codes"]) for name, w in projections.items()
-    }
+    floats = {name: w.portable().packed.arrays["codes"] for name, w in projections.items()}
+    return {name: jnp.asarray(a) if isinstance(a, np.ndarray) else a for name, a in floats.items()}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jmoe import _checks
 from jmoe.backends.batching import in_chunks
@@ -50,8 +51,20 @@ def forward(
     layer: Layer, x: jax.Array, routes: Routes | None = None, index: jax.Array | None = None
 ) -> jax.Array:
     """`[..., H]` to `[..., H]`, by the caller's `routes` if given, through layer `index` if any."""
-    layer, config = layer.at(index), layer.config
-    tokens = x.reshape(-1, config.hidden_size)
+    tokens = x.reshape(-1, layer.config.hidden_size)
+    return run_layer(layer.at(index), tokens, routes, x.dtype).reshape(x.shape)
+
+
+def run_layer(
+    layer: Layer,
+    tokens: jax.Array,
+    routes: Routes | None,
+    dtype: DTypeLike,
+    run_routed: Callable[..., jax.Array] = run_experts,
+    copies: int = 1,
+) -> jax.Array:
+    """`[T, H]` to `[T, H]` of `dtype`. `run_routed` needs the scratch of `copies` such batches."""
+    config = layer.config
 
     def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:
         rows = _checks.at_most_float32(take(tokens))
@@ -62,13 +75,13 @@ def forward(
         if routes is not None or config.routing.function:
             ids, weights = clean_routes(ids, weights, config.num_experts)
         runner, experts = layer.routed
-        y = run_experts(runner, rows, ids, weights, experts)
+        y = run_routed(runner, rows, ids, weights, experts)
         if layer.shared:
             y = y.astype(jnp.float32) + _shared_expert(layer, rows).astype(jnp.float32)
-        return y.astype(x.dtype)
+        return y.astype(dtype)
 
     top_k = config.top_k if routes is None else routes[0].shape[1]
-    return in_chunks(chunk, len(tokens), _scratch_bytes(layer, top_k)).reshape(x.shape)
+    return in_chunks(chunk, len(tokens), copies * _scratch_bytes(layer, top_k))
 
 
 def choose_experts(config: MoEConfig, routing: dict[str, jax.Array], x: jax.Array) -> Routes:

@@ -6,20 +6,22 @@ from types import EllipsisType
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jmoe import _checks
 from jmoe.backends.protocol import Target
 from jmoe.backends.selection import BackendChoice, Selection, parse_choice
-from jmoe.backends.targets import attached_target, resolve_target
-from jmoe.backends.weights import QuantizedWeights, dequantize, quantize
-from jmoe.formats.spec import Format
+from jmoe.backends.targets import parse_target
+from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers.arrays import checked_arrays, random_arrays
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
 from jmoe.layers.experts import BIASES, PROJECTIONS, ExpertSet, thaw
-from jmoe.layers.forward import Layer, choose_experts, forward
+from jmoe.layers.forward import Layer, Routes, choose_experts, forward
+from jmoe.layers.sharding.axes import AxisMapping, MeshAxes, mesh_axes_of
+from jmoe.layers.sharding.experts import ShardedExperts
+from jmoe.layers.sharding.forward import Bound, forward_on_mesh, route_on_mesh
 
 Weights = QuantizedWeights | ArrayLike
 
@@ -42,6 +44,17 @@ class Parts:
     experts: ExpertSet
     shared: ExpertSet | None
     notes: Notes
+
+    def spread(self, config: MoEConfig, axes: MeshAxes | None) -> "Parts":
+        """On the mesh, if there is one."""
+        if axes is None:
+            return self
+        return Parts(
+            routing={name: axes.place(array) for name, array in self.routing.items()},
+            experts=ShardedExperts.spread(self.experts, config, axes),
+            shared=ShardedExperts.spread(self.shared, config, axes) if self.shared else None,
+            notes=self.notes,
+        )
 
 
 class LayerState(nnx.Module):
@@ -67,6 +80,23 @@ class LayerState(nnx.Module):
             reasons = "; ".join(shared.rejected.get(selection.backend, ()))
             notes += (f"the shared expert runs on {shared.backend}{reasons and ': '}{reasons}",)
         return dataclasses.replace(selection, notes=notes)
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The mesh that the layer is spread over, if any."""
+        return self._axes.mesh if self._axes else None
+
+    @property
+    def _axes(self) -> MeshAxes | None:
+        return self.experts.cut.axes if isinstance(self.experts, ShardedExperts) else None
+
+    def _forward(
+        self, x: jax.Array, routes: Routes | None = None, index: jax.Array | None = None
+    ) -> jax.Array:
+        if not isinstance(self.experts, ShardedExperts):
+            return forward(self._bind(), x, routes, index)
+        sets = tuple(one and Bound.of(one, self.config) for one in (self.experts, self.shared))  # type: ignore[arg-type]
+        return forward_on_mesh(self.config, self._routing(), sets, x, routes, index)
 
     def _routing(self) -> dict[str, jax.Array]:
         variables = {name: getattr(self, name) for name in _ROUTING}
@@ -101,15 +131,17 @@ class MoE(LayerState):
         config: MoEConfig,
         *,
         rngs: nnx.Rngs | None = None,
-        mesh: None = None,
+        mesh: Mesh | None = None,
+        mesh_axes: AxisMapping | None = None,
         _parts: Parts | None = None,
     ):
-        _checks.refuse_mesh(mesh)
         if _parts is None:
             _checks.check_type("config", config, MoEConfig)
             _checks.check_type("rngs", rngs, nnx.Rngs)
             assert rngs is not None
-            _parts = _split(checked_arrays(config, random_arrays(config, rngs))[1], Notes())
+            axes = mesh_axes_of(mesh, mesh_axes)
+            arrays = checked_arrays(config, random_arrays(config, rngs, axes))[1]
+            _parts = _split(arrays, Notes()).spread(config, axes)
         super().__init__(config, _parts)
 
     @classmethod
@@ -131,7 +163,8 @@ class MoE(LayerState):
         shared_down: Weights | None = None,
         shared_output_gate: ArrayLike | None = None,
         backend: BackendChoice = None,
-        mesh: None = None,
+        mesh: Mesh | None = None,
+        mesh_axes: AxisMapping | None = None,
         notes: Sequence[str] = (),
     ) -> "MoE":
         """A layer of these weights, as they are. Quantized experts come prepared for this device.
@@ -154,10 +187,11 @@ class MoE(LayerState):
             shared_down: `[S, H]` or `[1, S, H]`.
             shared_output_gate: `[H]`.
             backend: A name, or an ordered list of names, one of which must run.
-            mesh: Must be None.
+            mesh: Spreads the layer over these devices, by the axes `data`, `expert` and `tensor`.
+            mesh_axes: Other axes for those roles, as in `{"expert": ("x", "y"), "tensor": "z"}`.
             notes: Remarks on where the weights came from, which `selection` repeats.
         """
-        _checks.refuse_mesh(mesh)
+        axes = mesh_axes_of(mesh, mesh_axes)
         given = {
             "router": router, "router_bias": router_bias, "selection_bias": selection_bias,
             "gate": gate, "up": up, "down": down,
@@ -165,24 +199,26 @@ class MoE(LayerState):
             "shared_gate": shared_gate, "shared_up": shared_up, "shared_down": shared_down,
             "shared_output_gate": shared_output_gate,
         }  # fmt: skip
-        config, arrays = checked_arrays(config, given)
+        config, arrays = checked_arrays(config, given, on_mesh=axes is not None)
         parts = _split(arrays, Notes((notes,) if isinstance(notes, str) else tuple(notes)))
         backend = parse_choice(backend)
 
         def ready(experts: ExpertSet) -> ExpertSet:
             if not experts.is_float:
-                return experts.prepare(config, attached_target(), backend, interpret=False)
+                return experts.prepare(config, experts.target, backend, interpret=False)
             return experts.pin(config, backend) if backend and not experts.shared else experts
 
-        return cls(config, _parts=parts)._with(ready)
+        return cls(config, _parts=parts.spread(config, axes))._with(ready)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """`[..., H]` to `[..., H]`, in `x`'s dtype."""
-        return forward(self._bind(), self._input(x))
+        return self._forward(self._input(x))
 
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The `[T, k]` expert ids and float32 weights of `[T, H]` tokens."""
         x = _checks.at_most_float32(self._tokens(x))
+        if self._axes:
+            return route_on_mesh(self._axes, self.config, self._routing(), x)
         return _choose_experts(self.config, self._routing(), x)
 
     def run_experts(
@@ -198,7 +234,7 @@ class MoE(LayerState):
         weights = _checks.float_array("expert_weights", expert_weights)
         _checks.check_shape("expert_ids", ids.shape, tokens=len(x), k=None)
         _checks.check_shape("expert_weights", weights.shape, tokens=len(x), k=ids.shape[1])
-        return forward(self._bind(), x, (ids, weights))
+        return self._forward(x, (ids, weights))
 
     def quantize(
         self, format: LayerFormat, *, method: str = "search", backend: BackendChoice = None
@@ -214,17 +250,11 @@ class MoE(LayerState):
         """
         formats = projection_formats(self.config, format)
         before = self.experts.fixed_selection
-        target = before.target if before else attached_target()
+        target = before.target if before else self.experts.target
         backend = self._backend(backend)
 
         def convert(experts: ExpertSet) -> ExpertSet:
-            projections: Mapping[str, Any] = {
-                name: _convert(name, weights, formats[name], method)
-                for name, weights in experts.projections().items()
-            }
-            if experts.shared:
-                projections = thaw(projections)
-            experts = ExpertSet({**experts.arrays(), **projections}, shared=experts.shared)
+            experts = experts.quantize(formats, method)
             if experts.is_float:
                 return experts
             return experts.prepare(self.config, target, backend, bool(before and before.interpret))
@@ -242,12 +272,13 @@ class MoE(LayerState):
         """A new layer, repacked for the best backend. Float routed experts are frozen by this.
 
         Args:
-            target: The kind of device; by default the attached one.
+            target: The kind of device; by default the attached one, or that of the mesh.
             backend: A name or an ordered list; by default the one last named, if any.
             interpret: Whether to run kernels in their interpreter, on the CPU.
             activation_format: Replaces the config's, if given.
         """
-        resolved, backend, config = resolve_target(target), self._backend(backend), self.config
+        resolved = self.experts.target if target is None else parse_target(target)
+        backend, config = self._backend(backend), self.config
         if activation_format is not ...:
             config = dataclasses.replace(config, activation_format=activation_format)
 
@@ -286,6 +317,15 @@ class MoE(LayerState):
         return type(self)(config or self.config, _parts=parts)
 
 
+def abstract_layer(build: Callable[..., MoE], *shapes: Any) -> MoE:
+    """As `jax.eval_shape`, but with shardings on automatic mesh axes too."""
+    layer = jax.eval_shape(build, *shapes)
+    parts = Parts(
+        routing=layer._routing(), experts=layer.experts, shared=layer.shared, notes=layer.notes
+    )
+    return MoE(layer.config, _parts=parts.spread(layer.config, layer._axes))
+
+
 def _split(arrays: Mapping[str, Any], notes: Notes) -> Parts:
     """Sorts the result of `checked_arrays` into parts, with nothing prepared."""
     routed = thaw({name: arrays[name] for name in PROJECTIONS if name in arrays})
@@ -296,20 +336,3 @@ def _split(arrays: Mapping[str, Any], notes: Notes) -> Parts:
         shared=ExpertSet(shared, shared=True) if shared else None,
         notes=notes,
     )
-
-
-def _convert(name: str, weights: QuantizedWeights, format: Format, method: str) -> QuantizedWeights:
-    """`weights` in `format`. Quantized ones are expanded an expert at a time."""
-    weights = weights.portable()
-    try:
-        if not weights.packed.format.is_quantized:
-            return quantize(weights.packed.arrays["codes"], str(format), method=method)
-        if weights.packed.format == format:
-            return weights
-        experts = (
-            jax.tree.map(lambda a, e=e: a[e, None], weights) for e in range(weights.shape[0])
-        )
-        pieces = [quantize(dequantize(expert), str(format), method=method) for expert in experts]
-    except ValueError as error:
-        raise ValueError(f"cannot quantize {name}: {error}") from error
-    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jmoe import _checks
-from jmoe.layers.experts import ExpertSet
-from jmoe.layers.forward import forward
 from jmoe.layers.moe import LayerState, MoE, Notes, Parts
 
 
@@ -29,7 +27,7 @@ class MoEStack(LayerState):
             raise IndexError(
                 f"layer_index is {layer_index}; it should be from 0 to {self.num_layers - 1}"
             )
-        return forward(self._bind(), self._input(x), index=index)
+        return self._forward(self._input(x), index=index)
 
 
 def stack(layers: Iterable[MoE]) -> MoEStack:
@@ -51,14 +49,18 @@ def stack(layers: Iterable[MoE]) -> MoEStack:
                     f"be that of layers[0], {theirs.get(trait)}"
                 )
 
-    def join(sets: list[Any]) -> ExpertSet:
-        arrays = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(s.arrays() for s in sets))
-        return ExpertSet(arrays, shared=sets[0].shared, pinned=sets[0].pinned)
+    def join(sets: list[Any]) -> Any:
+        return sets[0] and sets[0].joined(sets)
+
+    def pile(*arrays: Any) -> Any:
+        if isinstance(first := arrays[0], jax.ShapeDtypeStruct):
+            return first.update(shape=(len(arrays), *first.shape))
+        return jnp.stack(arrays)
 
     parts = Parts(
-        routing=jax.tree.map(lambda *parts: jnp.stack(parts), *(one._routing() for one in layers)),
+        routing=jax.tree.map(pile, *(layer._routing() for layer in layers)),
         experts=join([layer.experts for layer in layers]),
-        shared=join([layer.shared for layer in layers]) if layers[0].shared else None,
+        shared=join([layer.shared for layer in layers]),
         notes=Notes(tuple(dict.fromkeys(line for one in layers for line in one.notes.lines))),
     )
     return MoEStack(layers[0].config, parts)
@@ -67,6 +69,7 @@ def stack(layers: Iterable[MoE]) -> MoEStack:
 def _traits(layer: MoE) -> dict[str, Any]:
     """Everything that stacked layers must have in common."""
     traits = {f.name: getattr(layer.config, f.name) for f in dataclasses.fields(layer.config)}
+    traits["mesh"] = layer._axes
     for prefix, experts in (("", layer.experts), ("shared ", layer.shared)):
         if experts is None:
             continue

@@ -1,0 +1,1 @@
+"""Expert, tensor and data parallelism, written once above the backends."""

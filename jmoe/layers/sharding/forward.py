@@ -1,0 +1,165 @@
+"""The layer's computation on a mesh: each device runs the one-device layer on its own share."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmoe import _checks
+from jmoe.backends.dispatch import Runner, clean_routes, run_experts
+from jmoe.backends.protocol import Experts
+from jmoe.layers.config import MoEConfig
+from jmoe.layers.experts import ExpertSet
+from jmoe.layers.forward import Layer, Routes, choose_experts, run_layer
+from jmoe.layers.sharding import exchange, shares
+from jmoe.layers.sharding.axes import MeshAxes
+from jmoe.layers.sharding.cut import Cut
+from jmoe.layers.sharding.experts import ShardedExperts
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bound:
+    """`ShardedExperts` and their backend, as a plain pytree."""
+
+    runner: Runner
+    cut: Cut
+    arrays: dict[str, Any]
+    shared: bool = dataclasses.field(metadata={"static": True})
+    stacked: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, experts: ShardedExperts, config: MoEConfig) -> "Bound":
+        return cls(
+            runner=experts.runner(config),
+            cut=experts.cut,
+            arrays=experts.arrays(),
+            shared=experts.shared,
+            stacked=experts.stacked,
+        )
+
+    def for_each_array(self, function: Callable[..., Any]) -> "Bound":
+        arrays = {
+            name: shares.for_each_array(self.cut, name, value, function, stacked=self.stacked)
+            for name, value in self.arrays.items()
+        }
+        return dataclasses.replace(self, arrays=arrays)
+
+    def own(self, config: MoEConfig) -> tuple[Runner, Experts]:
+        """Inside `shard_map`: this device's share, as `ExpertSet.bind` would give it."""
+        arrays = self.arrays
+        if not self.stacked:
+            arrays = {name: shares.own_share(self.cut, name, v) for name, v in arrays.items()}
+        experts = ExpertSet(arrays, shared=self.shared)._experts(config)
+        return self.runner, dataclasses.replace(experts, count=self.cut.own_experts)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def forward_on_mesh(
+    config: MoEConfig,
+    routing: dict[str, jax.Array],
+    sets: tuple[Bound, Bound | None],
+    x: jax.Array,
+    routes: Routes | None,
+    index: jax.Array | None,
+) -> jax.Array:
+    """As `forward`, with the routed experts and any shared one in `sets`."""
+    cut, axes = sets[0].cut, sets[0].cut.axes
+    count = math.prod(x.shape[:-1])
+    if count == 0:
+        return jnp.zeros_like(x)
+
+    def one(tokens: tuple[jax.Array, Routes | None], routing: Any, sets: Any, index: Any) -> Any:
+        (rows, routes), (routed, shared) = tokens, (s and s.own(config) for s in sets)
+        layer = Layer(config=config, routing=routing, routed=routed, shared=shared).at(index)
+        if count < len(rows) * axes.size(axes.data + axes.expert):
+            routes = _without_padding(axes, layer, rows, routes, count)
+        run = functools.partial(_run_experts, cut) if axes.expert else run_experts
+        dtype = jnp.float32 if axes.tensor else x.dtype
+        y = run_layer(layer, rows, routes, dtype, run, copies=axes.size(axes.expert))
+        return (jax.lax.psum(y, axes.tensor) if axes.tensor else y).astype(x.dtype)
+
+    def each(function: Callable[..., Any]) -> tuple[Any, ...]:
+        return tuple(bound and bound.for_each_array(function) for bound in sets)
+
+    whole = axes.sharding()
+    inputs = (whole, each(lambda _, *split: axes.sharding(*split)), whole)
+    y = _over_tokens(axes, one, (x, routes), inputs, routing, each(axes.place), index)
+    return _shaped_like(axes, y, x, x.shape)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def route_on_mesh(
+    axes: MeshAxes, config: MoEConfig, routing: dict[str, jax.Array], x: jax.Array
+) -> Routes:
+    """As `choose_experts`."""
+
+    def one(rows: jax.Array, routing: dict[str, jax.Array]) -> Routes:
+        return choose_experts(config, routing, rows)
+
+    routes = _over_tokens(axes, one, x, (axes.sharding(),), routing)
+    return jax.tree.map(lambda a: _shaped_like(axes, a, x, (len(x), config.top_k)), routes)
+
+
+def _over_tokens(
+    axes: MeshAxes, function: Callable[..., Any], tokens: Any, shardings: Any, *rest: Any
+) -> Any:
+    """`function(rows, *rest)` on each device, which gets an equal part of `[..., n]` arrays.
+
+    They are padded with zeros to make the parts equal, and so is the result.
+    """
+    over = axes.data + axes.expert
+
+    def divide(array: jax.Array) -> jax.Array:
+        shape = (math.prod(array.shape[:-1]), array.shape[-1])
+        padding = -shape[0] % axes.size(over)
+        typed = axes.typed(() if padding else over) if axes.explicit else None
+        array = jax.lax.reshape(array, shape, out_sharding=typed)
+        return axes.place(jnp.pad(array, [(0, padding), (0, 0)]) if padding else array, over)
+
+    split = axes.sharding(over)
+    return axes.on_each(function, (split, *shardings), split)(jax.tree.map(divide, tokens), *rest)
+
+
+def _shaped_like(
+    axes: MeshAxes, rows: jax.Array, x: jax.Array, shape: tuple[int, ...]
+) -> jax.Array:
+    """`rows` without padding, in `shape`. On explicit axes, they are split as `x` is."""
+    count = math.prod(shape[:-1])
+    if len(rows) > count:
+        rows = axes.place(rows)[:count]
+    spec = jax.typeof(x).sharding.spec[: len(shape) - (shape != x.shape)]
+    typed = jax.NamedSharding(axes.mesh, jax.P(*spec)) if axes.explicit else None
+    return jax.lax.reshape(rows, shape, out_sharding=typed)
+
+
+def _without_padding(
+    axes: MeshAxes, layer: Layer, rows: jax.Array, routes: Routes | None, count: int
+) -> Routes:
+    """Routes on which rows past the batch's `count` use no expert, and so fetch no weights."""
+    config = layer.config
+    routes = routes or choose_experts(config, layer.routing, _checks.at_most_float32(rows))
+    ids, weights = clean_routes(*routes, config.num_experts)
+    first = jax.lax.axis_index(axes.data + axes.expert) * len(rows)
+    real = first + jnp.arange(len(rows), dtype=jnp.int32) < count
+    return jnp.where(real[:, None], ids, -1), weights
+
+
+def _run_experts(
+    cut: Cut, runner: Runner, x: jax.Array, ids: jax.Array, weights: jax.Array, experts: Experts
+) -> jax.Array:
+    """`run_experts` for ids among all the experts, of which this device holds `experts`."""
+    over, shards = cut.axes.expert, cut.axes.size(cut.axes.expert)
+    ids = jnp.where(ids < cut.experts, ids, -1)  # The id for none may be that of a repeated expert.
+
+    def compute(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+        own = ids - jax.lax.axis_index(over) * experts.count
+        return run_experts(runner, x, *clean_routes(own, weights, experts.count), experts)
+
+    if ids.size and exchange.ragged_pays(cut.axes.target.platform, len(ids), ids.shape[1], shards):
+        return exchange.by_ragged_all_to_all(compute, x, ids, weights, over, ids // experts.count)
+    return exchange.by_gathering(compute, x, ids, weights, over)

@@ -1,0 +1,201 @@
+"""Moves a projection or a bias between its two forms on a mesh, each device doing its own part.
+
+A *logical* value has the arrays that it would have on one device, and lies as `Cut.split` says.
+A value held as *shares* has the arrays of every share end to end, so each device holds its own.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmoe.backends.selection import Selection
+from jmoe.backends.weights import QuantizedWeights, dequantize
+from jmoe.formats.packed import PackedWeights, portable_shapes
+from jmoe.formats.quantize import check_quantized, quantize_matrix
+from jmoe.formats.spec import Format
+from jmoe.formats.stacking import is_traced
+from jmoe.layers.sharding.cut import Cut
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ShardedWeights(QuantizedWeights):
+    """The projection `name`, held as shares. `packed` has the format and shape of one share."""
+
+    cut: Cut
+    name: str
+    whole_format: Format
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        cut, packed = self.cut, self.packed
+        k, n = (cut.width, packed.n) if self.name == "down" else (packed.k, cut.width)
+        return cut.experts, k, n
+
+    @property
+    def format(self) -> str:
+        return str(self.whole_format)
+
+    def prepare(self, **options: Any) -> QuantizedWeights:
+        return self.portable().prepare(**options)
+
+    def portable(self) -> QuantizedWeights:
+        """The logical weights, bit for bit."""
+        return _apply(_logical, self.cut, self.name, self)
+
+    @property
+    def _layout(self) -> str:
+        axes = self.cut.axes
+        return f"{super()._layout}-in-{axes.size(axes.expert)}x{axes.size(axes.tensor)}-shares"
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        leaves, static = super().tree_flatten()
+        return leaves, (*static, self.cut, self.name, self.whole_format)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "ShardedWeights":
+        *own, cut, name, format = static
+        return _as_shares(cut, name, format, QuantizedWeights.tree_unflatten(own, leaves))
+
+
+def for_each_array(
+    cut: Cut, name: str, value: Any, function: Callable[..., Any], *, stacked: bool = False
+) -> Any:
+    """`value` with each array replaced by `function(array, *split)`; see `MeshAxes.sharding`."""
+    if stacked or isinstance(value, ShardedWeights):
+        return jax.tree.map(lambda array: function(array, cut.shares), value)
+    if not isinstance(value, QuantizedWeights):
+        return function(value, *cut.split(name))
+    packed = value.packed
+    arrays = {k: function(a, *cut.split(name, k, packed.format)) for k, a in packed.arrays.items()}
+    return QuantizedWeights(dataclasses.replace(packed, arrays=arrays))
+
+
+def shardings(cut: Cut, name: str, value: Any, *, stacked: bool = False) -> Any:
+    return for_each_array(cut, name, value, lambda _, *s: cut.axes.sharding(*s), stacked=stacked)
+
+
+def own_share(cut: Cut, name: str, value: Any) -> Any:
+    """Inside `shard_map`: this device's share. It is no copy, unless some split is uneven."""
+    if isinstance(value, ShardedWeights):
+        return QuantizedWeights(value.packed, value.prepared_for)
+
+    def own(array: jax.Array, *which: Any) -> jax.Array:
+        for take in cut.takes(name, *which):
+            array = array if take.is_even else take.own_part(array)
+        return array
+
+    if isinstance(value, QuantizedWeights):
+        packed = value.packed
+        arrays = {key: own(array, key, packed.format) for key, array in packed.arrays.items()}
+        return QuantizedWeights(cut.own(name, packed, arrays))
+    if name == "down_bias" and cut.axes.tensor:  # The devices' outputs are summed; one adds it.
+        value = jnp.where(jax.lax.axis_index(cut.axes.tensor) == 0, value, 0)
+    return own(value)
+
+
+def to_shares(cut: Cut, name: str, value: Any, selection: Selection | None = None) -> Any:
+    """`value` held as shares; with a `selection`, each packed by that backend."""
+    shares = _apply(_shares, cut, name, value, selection)
+    # Equal selections share a program, though their reasons and checks may differ.
+    return dataclasses.replace(shares, prepared_for=selection) if selection else shares
+
+
+def requantize(
+    cut: Cut, name: str, weights: QuantizedWeights, format: Format, method: str
+) -> ShardedWeights:
+    """Shares of what one device would make of these weights, with no more scratch than it needs."""
+    cut.check(name, format)
+    if is_abstract(weights):
+        return _apply(lambda *args: _requantize(*args)[0], cut, name, weights, format, method)
+    shares, verdicts = _requantize(cut, name, format, method, weights)
+    if not is_traced(verdicts):
+        for expert, (finite, in_range) in enumerate(np.asarray(verdicts)):
+            check_quantized(finite, in_range, format, f"expert {expert}")
+    return shares
+
+
+def is_abstract(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree))
+
+
+def _apply(step: Callable[..., Any], cut: Cut, name: str, value: Any, *static: Any) -> Any:
+    """Shapes and shardings alone give shapes and shardings."""
+    run = functools.partial(step, cut, name, *static)
+    if not is_abstract(value):
+        return run(value)
+    result = jax.eval_shape(run, value)
+    return for_each_array(cut, name, result, cut.axes.place, stacked=step is _shares)
+
+
+def _as_shares(cut: Cut, name: str, format: Format, own: QuantizedWeights) -> ShardedWeights:
+    return ShardedWeights(own.packed, own.prepared_for, cut=cut, name=name, whole_format=format)
+
+
+def whole_format(weights: QuantizedWeights) -> Format:
+    return weights.whole_format if isinstance(weights, ShardedWeights) else weights.packed.format
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _shares(cut: Cut, name: str, selection: Selection | None, value: Any) -> Any:
+    def one(value: Any) -> Any:
+        own = own_share(cut, name, value)
+        if not isinstance(own, QuantizedWeights):
+            return own
+        own = own._repacked(selection) if selection else own
+        return _as_shares(cut, name, whole_format(value), own)
+
+    inputs = (shardings(cut, name, value),)
+    return cut.axes.on_each(one, inputs, cut.axes.sharding(cut.shares))(value)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _logical(cut: Cut, name: str, weights: ShardedWeights) -> QuantizedWeights:
+    format, shape = weights.whole_format, weights.shape
+    shapes: dict[str, Any] = portable_shapes(format, shape)
+    like = QuantizedWeights(PackedWeights(shapes, format, *shape[1:]))
+
+    def one(weights: ShardedWeights) -> QuantizedWeights:
+        arrays = dict(own_share(cut, name, weights).portable().packed.arrays)
+        for key in arrays:
+            for take in cut.takes(name, key, format):
+                arrays[key] = arrays[key] if take.is_even else take.whole(arrays[key])
+        return QuantizedWeights(dataclasses.replace(like.packed, arrays=arrays))
+
+    inputs = (shardings(cut, name, weights),)
+    return cut.axes.on_each(one, inputs, shardings(cut, name, like))(weights)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _requantize(
+    cut: Cut, name: str, format: Format, method: str, weights: QuantizedWeights
+) -> tuple[ShardedWeights, jax.Array]:
+    """Also whether each expert was finite, and within the format's range."""
+    axes, whole = cut.axes, PackedWeights({}, format, *weights.shape[1:])
+
+    def one(weights: QuantizedWeights) -> tuple[ShardedWeights, jax.Array]:
+        own = own_share(cut, name, weights).portable()
+
+        def expert(own: QuantizedWeights) -> tuple[dict[str, jax.Array], jax.Array]:
+            matrix = dequantize(jax.tree.map(lambda array: array[None], own))
+            for take in cut.width_takes(name):  # A scale may depend on the whole width.
+                matrix = take.whole(matrix)
+            arrays, *verdicts = quantize_matrix(matrix[0], format, method)
+            for key in arrays:
+                for take in cut.width_takes(name, key, format):
+                    arrays[key] = take.own_part(arrays[key][None])[0]
+            return arrays, jnp.stack(verdicts)
+
+        arrays, verdicts = jax.lax.map(expert, own)
+        if axes.expert:
+            verdicts = jax.lax.all_gather(verdicts, axes.expert, tiled=True)
+        own = QuantizedWeights(cut.own(name, whole, arrays))
+        return _as_shares(cut, name, format, own), verdicts
+
+    outputs = (axes.sharding(cut.shares), axes.sharding())
+    return axes.on_each(one, (shardings(cut, name, weights),), outputs)(weights)
