@@ -210,7 +210,10 @@ def test_nothing_is_saved_if_every_candidate_fails(tune, cache):
 
 def test_a_backend_with_nothing_to_tune_says_so(tune, cache):
     status, out, _ = tune("--tokens 16 --backend xla")
-    assert (status, out) == (0, "Note: xla has nothing to tune for int8 at 16 tokens.\n")
+    assert (status, out) == (
+        0,
+        "Note: the weights are random.\nNote: xla has nothing to tune for int8 at 16 tokens.\n",
+    )
     assert not cache.exists()
 
 
