@@ -36,7 +36,7 @@ def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def without_variance(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+def without_variance(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function that has no collectives, with `shard_map`'s `check_vma` off inside it.
 
     Otherwise every kernel would have to declare, and every loop to match, the axes over which its
@@ -48,7 +48,7 @@ def without_variance(function: Callable[..., jax.Array], *args: Any) -> jax.Arra
     args = jax.tree.map(_unvarying_p.bind, args)
     with _check_vma(False):
         result = function(*args)
-    return vary(result, axes)
+    return jax.tree.map(lambda array: vary(array, axes), result)
 
 
 def _identity(name: str, abstract_eval: Callable[..., Any], lower: Callable[..., Any]) -> Primitive:
