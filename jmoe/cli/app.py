@@ -16,11 +16,12 @@ from jmoe.cli.backends import backends
 from jmoe.cli.bench import bench
 from jmoe.cli.inspect import inspect
 from jmoe.cli.quantize import quantize
+from jmoe.cli.serve import serve
 from jmoe.cli.tune import tune
 from jmoe.cli.verify import verify
 from jmoe.formats.spec import FAMILIES
 
-COMMANDS = (bench, backends, verify, inspect, quantize, tune)
+COMMANDS = (bench, backends, verify, inspect, quantize, tune, serve)
 
 #: Options that take several values in a row, and what such a value looks like.
 _LISTS = {

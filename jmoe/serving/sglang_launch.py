@@ -1,0 +1,77 @@
+"""Starts sglang-jax's own server, with jmoe in every process that builds a model."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jmoe.layers.config import LayerFormat
+from jmoe.serving import sglang
+from jmoe.serving.sglang_weights import open_checkpoint
+
+
+def serve(model: str, quantize: LayerFormat | None, flags: Sequence[str]) -> None:
+    """Runs until the server is stopped. `flags` are the server's own."""
+    if _value(flags, "--model-path", "--model"):
+        raise ValueError(f"the server's flags name a model too; give only {model}, before the --")
+    if (backend := _value(flags, "--moe-backend")) not in (None, "epmoe"):
+        raise ValueError(f"--moe-backend is {backend}; jmoe takes the place of epmoe, the default")
+    if checkpoint := open_checkpoint(model, _value(flags, "--revision")):
+        checkpoint.block(checkpoint.moe_layers[0])  # Bad files are refused in a line, and at once.
+    sglang.STACK.check_version()
+    variables = device_variables(_value(flags, "--device"))
+    os.environ.update(variables)
+    if "JAX_PLATFORMS" in variables:  # JAX read it when it was imported.
+        jax.config.update("jax_platforms", variables["JAX_PLATFORMS"])
+
+    sglang.install(quantize)
+    from sgl_jax import launch_server
+    from sgl_jax.srt.entrypoints import engine
+
+    # The scheduler is a spawned process, which finds its target by importing this module.
+    engine.run_scheduler_process = functools.partial(_run_scheduler, quantize)
+    device = () if os.environ.get("JAX_PLATFORMS") else ("--device", _installed_device())
+    path = os.path.expanduser(model)
+    sys.argv[1:] = ["--model-path", path, "--host", "127.0.0.1", *device, *flags]  # The last wins.
+    launch_server.main()
+
+
+def device_variables(flag: str | None) -> dict[str, str]:
+    """What to add to the environment for this `--device`.
+
+    JAX loads libtpu wherever it is installed, which then asks a cloud metadata server about the
+    machine. A TPU needs the true answers, so for one nothing is set; no other device needs to ask.
+    """
+    device = flag or os.environ.get("JAX_PLATFORMS") or _installed_device()
+    if {"tpu", "proxy"} & set(device.split(",")):
+        return {}
+    wanted = {"TPU_SKIP_MDS_QUERY": "1"} | ({"JAX_PLATFORMS": "cpu"} if device == "cpu" else {})
+    return {name: value for name, value in wanted.items() if not os.environ.get(name)}
+
+
+def _installed_device() -> str:
+    """What this JAX was installed for. Asking it would take the device from the scheduler."""
+    if importlib.util.find_spec("libtpu"):
+        return "tpu"
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return "cuda" if any("cuda" in plugin.name for plugin in plugins) else "cpu"
+
+
+def _value(flags: Sequence[str], *names: str) -> str | None:
+    """The last value of a flag, given as `--flag value` or `--flag=value`."""
+    words = [part for flag in flags for part in flag.split("=", 1)]
+    values = [value for name, value in itertools.pairwise(words) if name in names]
+    return values[-1] if values else None
+
+
+def _run_scheduler(quantize: LayerFormat | None, *arguments: Any) -> None:
+    sglang.install(quantize)
+    from sgl_jax.srt.managers.scheduler import run_scheduler_process
+
+    run_scheduler_process(*arguments)

@@ -1,0 +1,107 @@
+"""Where the experts of an sglang-jax `EPMoE` come from, and the jmoe layer that holds them."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jmoe.activation import Activation
+from jmoe.checkpoints.checkpoint import Block, Checkpoint
+from jmoe.checkpoints.families import FAMILIES
+from jmoe.checkpoints.reading import read_shares
+from jmoe.checkpoints.settings import Settings
+from jmoe.checkpoints.source import open_source
+from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
+from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
+from jmoe.layers.moe import MoE
+from jmoe.layers.sharding.axes import mesh_axes_of
+from jmoe.layers.sharding.cut import Cut
+
+#: The attribute of an `EPMoE` that holds each projection.
+ATTRIBUTES = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
+
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh"}  # It calls `jax.nn.gelu` with its defaults.
+_SCALES = re.compile(r"\.(weight_scale|weight_scale_inv|scales)$")
+
+
+def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint | None:
+    """The checkpoint, or None if only sglang-jax knows its family."""
+    revision = None if os.path.isdir(model) else revision
+    config = open_source(model, revision, headers_only=True).find("config.json")
+    if config and Settings.read(config).values.get("model_type") not in FAMILIES:
+        return None
+    return Checkpoint(model, revision=revision, headers_only=True)
+
+
+def quantized_elsewhere(checkpoint: Checkpoint) -> str | None:
+    """The name of a quantized matrix that is no routed expert, if there is one."""
+    names = (name for name in checkpoint.shards.files if ".experts." not in name)
+    return next((_SCALES.sub("", name) for name in names if _SCALES.search(name)), None)
+
+
+def layer_from_files(
+    experts: Any, block: Block, quantize: LayerFormat | None, order: Sequence[int] | None
+) -> MoE:
+    """Reads one matrix at a time, so floats that are to be quantized never fill the device.
+
+    `order` gives the checkpoint's expert for each of the server's, which may repeat some.
+    """
+    config = _config(experts)
+    axes = mesh_axes_of(experts.moe_mesh, None)
+    assert axes
+    cut = Cut.of(config, axes, shared=False)
+    formats: dict[str, Format] = projection_formats(config, quantize) if quantize else {}
+    floats = next(name for name, dtype in FLOAT_DTYPES.items() if dtype == experts.weight_dtype)
+    projections = {}
+    for name in ATTRIBUTES:
+        matrices = block.experts[name]
+        if order is not None:
+            matrices = [matrices[index] for index in order]
+        # Floats take the server's type, as they would without jmoe.
+        unasked = None if matrices[0].format.is_quantized else parse_format(floats)
+        projections[name] = read_shares(matrices, formats.get(name, unasked), cut, name)
+    return _ready(_layer(experts, projections))
+
+
+def layer_from_arrays(experts: Any, quantize: LayerFormat | None) -> MoE:
+    """Takes the float experts that sglang-jax has loaded itself."""
+    if experts.wo_scale is not None:
+        raise ValueError(
+            f"sglang-jax has quantized the experts of layer {experts.layer_id} itself, and jmoe "
+            "cannot read this family's files; serve a float checkpoint with --quantize"
+        )
+    arrays = {name: getattr(experts, held).get_value() for name, held in ATTRIBUTES.items()}
+    layer = _layer(experts, arrays)
+    return _ready(layer.quantize(quantize) if quantize else layer)
+
+
+def _config(experts: Any) -> MoEConfig:
+    if experts.activation not in _ACTIVATIONS:
+        raise ValueError(
+            f"the experts' activation is {experts.activation!r}; it should be silu or gelu"
+        )
+    return MoEConfig(
+        hidden_size=experts.hidden_size,
+        intermediate_size=experts.intermediate_dim,
+        num_experts=experts.num_experts,
+        top_k=experts.num_experts_per_tok,
+        activation=Activation(function=_ACTIVATIONS[experts.activation]),
+        dtype=jnp.bfloat16 if experts.dtype == jnp.bfloat16 else jnp.float32,
+    )
+
+
+def _layer(experts: Any, projections: Mapping[str, Any]) -> MoE:
+    router = np.zeros((experts.hidden_size, experts.num_experts), jnp.bfloat16)  # The stack routes.
+    return MoE.from_weights(_config(experts), router=router, mesh=experts.moe_mesh, **projections)
+
+
+def _ready(layer: MoE) -> MoE:
+    """With float experts repacked too, and all work done, so that what it came from can go."""
+    layer = layer.prepare() if layer.experts.is_float else layer
+    jax.block_until_ready(nnx.state(layer))
+    return layer
