@@ -3,11 +3,15 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import jmoe
 from jmoe.backends.registry import get_backend
+from jmoe.formats.random import random_weights
+from jmoe.layers.config import projection_shapes
 
 H, WIDTH, E, TOP_K = 32, 16, 4, 2
 XLA = get_backend("xla")
@@ -59,14 +63,33 @@ def make_layer(seed=0, *extras, **changes):
     return jmoe.MoE.from_weights(config(**changes), **arrays(seed, *extras))
 
 
+def random_layer(formats, settings=None):
+    """With random codes, which saves compiling a quantizer. `formats` is as in `MoE.quantize`."""
+    settings = settings or config()
+    shapes = projection_shapes(settings, settings.intermediate_size)
+    formats = formats if isinstance(formats, dict) else dict.fromkeys(shapes, formats)
+
+    @quickly
+    def draw(key):
+        return {
+            name: random_weights(jax.random.fold_in(key, index), formats[name], (count, *shape))
+            for index, (name, shape) in enumerate(shapes.items())
+        }
+
+    count = settings.num_experts
+    router = normal(0, settings.hidden_size, count) / 4
+    return jmoe.MoE.from_weights(settings, router=router, **draw(jax.random.key(0)))
+
+
+def quickly(function):
+    """`jax.jit` for a tiny program that runs once, so that optimizing it would not pay."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def dense_reference(layer, x, ids, weights):
     """What `layer.run_experts` should give, one token and one expert at a time."""
     activation, on_input = layer.config.activation, layer.config.routing.weight_on_input
-    w = {
-        name: np.asarray(jmoe.dequantize(a) if isinstance(a, jmoe.QuantizedWeights) else a, float)
-        for name, a in layer.weights().items()
-        if a is not None
-    }
+    w = {name: array.astype(float) for name, array in float_weights(layer).items()}
 
     def expert(prefix, e, row):
         def project(name, row):
@@ -94,6 +117,52 @@ def dense_reference(layer, x, ids, weights):
             share = sigmoid(row @ w["shared_output_gate"]) if "shared_output_gate" in w else 1
             y[t] += share * expert("shared_", 0, row)
     return y
+
+
+def dense_jax(config, w, x, routes=None):
+    """A layer of float `from_weights` keywords in plain JAX, with every token in every expert."""
+
+    def experts(prefix, rows):
+        def project(name, rows):
+            y = jnp.einsum("tek,ekn->ten", rows, w[prefix + name], precision="highest")
+            return y + w[bias][None] if (bias := f"{prefix}{name}_bias") in w else y
+
+        gate = project("gate", rows) if config.gated else None
+        return project("down", config.activation(gate, project("up", rows)))
+
+    if routes is None:
+        logits = x @ w["router"] + (w["router_bias"][None] if "router_bias" in w else 0)
+        chosen, ids = jax.lax.top_k(logits, config.top_k)
+        routes = ids, jax.nn.softmax(chosen)
+    ids, weights = routes
+    y = 0
+    for slot in range(ids.shape[1]):
+        picked, weight = jax.nn.one_hot(ids[:, slot], config.num_experts), weights[:, slot, None]
+        before, after = (weight, 1) if config.routing.weight_on_input else (1, weight)
+        rows = jnp.repeat((before * x)[:, None], config.num_experts, axis=1)
+        y += after * (experts("", rows) * picked[..., None]).sum(axis=1)
+    if "shared_up" in w:
+        gate = w.get("shared_output_gate")
+        share = 1 if gate is None else jax.nn.sigmoid(x @ gate)[:, None]
+        y += share * experts("shared_", x[:, None])[:, 0]
+    return y
+
+
+def float_weights(layer):
+    """The layer's `from_weights` keywords, dequantized."""
+    return {
+        name: np.asarray(jmoe.dequantize(a) if isinstance(a, jmoe.QuantizedWeights) else a)
+        for name, a in layer.weights().items()
+        if a is not None
+    }
+
+
+def by_keyword(state):
+    """A layer's state, or its gradient, under the keywords of `from_weights`."""
+    return {
+        "_".join(path).removeprefix("experts_"): np.asarray(variable.get_value())
+        for path, variable in nnx.to_flat_state(state)
+    }
 
 
 def assert_close(actual, expected, tolerance=1e-5):

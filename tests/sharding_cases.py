@@ -12,7 +12,15 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from layer_support import Mirror, assert_close, dense_reference, normal
+from layer_support import (
+    Mirror,
+    assert_close,
+    by_keyword,
+    dense_jax,
+    dense_reference,
+    float_weights,
+    normal,
+)
 
 import jmoe
 from jmoe.backends import batching
@@ -213,6 +221,28 @@ def test_no_token_is_dropped_on_either_route(split, k, route, monkeypatch):
     x[4], spread[4] = np.nan, 0
     spoiled = np.isnan(layer.run_experts(x, spread, shares)).any(axis=1)
     assert calls and spoiled.nonzero()[0].tolist() == [4]
+
+
+@pytest.mark.parametrize(
+    ("split", "format", "route"),
+    [
+        pytest.param("data2! expert2! tensor2!", None, "gathering", marks=pytest.mark.every_jax),
+        ("tensor2 expert4", None, "ragged"),
+        ("tensor2 expert4!", "nvfp4", "gathering"),
+    ],
+)
+def test_gradients_are_those_of_the_dense_layer(split, format, route, monkeypatch):
+    monkeypatch.setattr(exchange, "ragged_pays", lambda *_: route == "ragged")
+    monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
+    layer, x, dy = layer_on(split, format), X[:19], normal(2, 19, H)
+    dense = jax.grad(lambda w, x: (dense_jax(layer.config, w, x) * dy).sum(), (0, 1))
+    dw, dx = jax.jit(dense)(float_weights(layer_on(None, format)), x)
+    with jax.set_mesh(layer.mesh):
+        params, actual = jax.jit(nnx.grad(lambda m, x: (m(x) * dy).sum(), argnums=(0, 1)))(layer, x)
+    assert_close(actual, dx)
+    assert len(by_keyword(params)) == (6 if format else 12)
+    for name, gradient in by_keyword(params).items():
+        assert_close(gradient, dw[name])
 
 
 def test_the_ragged_route_is_for_large_batches_that_visit_few_accelerators():

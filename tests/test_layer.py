@@ -191,12 +191,6 @@ def test_the_result_has_the_shape_and_type_of_x(shape, dtype):
     assert_close(y.reshape(-1, H), dense_reference(layer, rows, *layer.route(rows)), 1e-2)
 
 
-def test_what_follows_a_constant_layer_can_be_differentiated():
-    layer = make_layer()
-    gradient = jax.grad(jax.jit(lambda s: (s * layer(jax.lax.stop_gradient(s * X))).sum()))(1.0)
-    assert_close(gradient, layer(X).sum(), 1e-4)
-
-
 def test_given_arrays_switch_their_features_on():
     shared = jmoe.SharedExpert(intermediate_size=24, output_gate=True)
     full = config(router_bias=True, selection_bias=True, expert_bias=True, shared_expert=shared)
@@ -243,8 +237,6 @@ def from_weights(layer_config=None, **changes):
         (lambda: make_layer().run_experts(X, X, X), "expert_ids has dtype float32"),
         (lambda: make_layer().run_experts(X, [[0]] * 4, X), r"expert_ids has shape \[4, 1\]"),
         (lambda: make_layer().run_experts(X, [[0]] * 5, X), r"expert_weights has shape \[5, 32\]"),
-        (lambda: jax.grad(lambda x: make_layer()(x).sum())(X), "cannot differentiate through"),
-        (lambda: nnx.grad(lambda layer: layer(X).sum())(make_layer()), "cannot differentiate"),
         (lambda: jmoe.quantize(jmoe.quantize(X[None], "f16"), "int8"), "weights is already f16"),
         (lambda: make_layer().prepare(backend="pallas-tpu", interpret=True), "name its target"),
         (lambda: make_layer().quantize("int5"), "format is 'int5'"),
@@ -255,5 +247,5 @@ def from_weights(layer_config=None, **changes):
     ],
 )
 def test_bad_arguments_are_named(make, message):
-    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         make()

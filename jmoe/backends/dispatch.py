@@ -1,7 +1,7 @@
 """Every call into a backend: what is the same for all of them is done here, once.
 
-`multiply_groups` and `run_experts` are the only ways in, so a rule for a transformation, such as a
-gradient, is attached to those two, outside `fold_vmap`.
+`multiply_groups` and `run_experts` are the only ways in, and both go through `_call`, which holds
+the rules for JAX's transformations.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe import _compat
+from jmoe.backends.backward import Backward
 from jmoe.backends.batching import fold_vmap, in_chunks
 from jmoe.backends.composed import composed_scratch_bytes, run_composed
 from jmoe.backends.protocol import Backend, Context, Experts, Groups, Problem
@@ -72,33 +73,36 @@ def multiply_groups(
 
         def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:
             rows = take(x)
-            bounds = jnp.clip(groups.bounds - start, 0, len(rows))
+            bounds = jnp.clip(groups.bounds - start, 0, rows.shape[0])
             out = runner.backend.grouped_matmul(
                 rows, weights, Groups(bounds, groups.first_expert), out_dtype, runner.context
             )
-            row = jnp.arange(len(rows), dtype=jnp.int32)[:, None]
+            row = jnp.arange(rows.shape[0], dtype=jnp.int32)[:, None]
             return jnp.where((row >= bounds[0]) & (row < bounds[-1]), out, 0).astype(out_dtype)
 
-        return in_chunks(chunk, len(x), 4 * (weights.k + 2 * weights.n))
+        return in_chunks(chunk, x.shape[0], 4 * (weights.k + 2 * weights.n))
 
     def widen(shared: tuple[PackedWeights, Groups], copies: int) -> tuple[PackedWeights, Groups]:
         weights, groups = shared
         return weights, Groups(groups.bounds * copies, groups.first_expert)
 
-    return fold_vmap(_enter(runner, compute), widen)(*_no_gradient(x, (weights, groups)))
+    backward, shared = Backward(runner.backend, runner.context), (weights, groups)
+    pull = _pullback(backward.multiply_groups, backward.learns(shared), widen)
+    return _call(fold_vmap(_enter(runner, compute), widen), pull, x, shared)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="shards")
 def run_experts(
     runner: Runner,
     x: jax.Array,
     expert_ids: jax.Array,
     expert_weights: jax.Array,
     experts: Experts,
+    shards: int = 1,
 ) -> jax.Array:
     """`[T, H]`, `[T, k]` and `[T, k]` to `[T, H]`, in float32 or in `x`'s type.
 
-    Ids and weights are as `clean_routes` returns them.
+    Ids and weights are as `clean_routes` returns them. About one in `shards` ids names an expert.
     """
     if expert_ids.size == 0:
         return jnp.zeros_like(x)
@@ -108,12 +112,13 @@ def run_experts(
     def compute(tokens: tuple[jax.Array, ...], experts: Experts) -> jax.Array:
         return in_chunks(
             lambda take, _: run(*map(take, tokens), experts, runner.context),
-            len(tokens[0]),
+            tokens[0].shape[0],
             runner.scratch_bytes(experts, expert_ids.shape[1]),
         )
 
-    tokens = x, expert_ids, expert_weights
-    return fold_vmap(_enter(runner, compute))(*_no_gradient(tokens, experts))
+    backward = Backward(runner.backend, runner.context, shards)
+    pull = _pullback(backward.run_experts, backward.learns(experts))
+    return _call(fold_vmap(_enter(runner, compute)), pull, (x, expert_ids, expert_weights), experts)
 
 
 def repack(runner: Runner, weights: PackedWeights, *, undo: bool = False) -> PackedWeights:
@@ -149,9 +154,31 @@ def clip_to_int32(values: jax.Array, low: int, high: int) -> jax.Array:
     return jnp.clip(values, low, high).astype(jnp.int32)
 
 
-def _no_gradient(*arguments: Any) -> Any:
-    """The arguments, unchanged. Differentiating through them raises, and says why."""
-    return jax.tree.map(_constant, arguments)
+def _call(
+    forward: Callable[[Any, Any], jax.Array], pull: Callable[..., Any], rows: Any, shared: Any
+) -> jax.Array:
+    """`forward(rows, shared)`, whose cotangents are `pull((rows, dy), shared)`."""
+    call = jax.custom_vjp(forward)
+    call.defvjp(
+        lambda *arguments: (call(*arguments), arguments),
+        lambda arguments, dy: pull((arguments[0], dy), arguments[1]),
+    )
+    # Under `shard_map`, these casts transpose to the sums that a repeated argument's gradient needs.
+    axes = frozenset().union(*map(_compat.varying_axes, jax.tree.leaves((rows, shared))))
+    return call(*jax.tree.map(lambda array: _compat.vary(array, axes), (rows, shared)))
+
+
+def _pullback(backward: Callable[..., Any], learns: bool, *widen: Any) -> Callable[..., Any]:
+    """`backward` under `vmap`: folded into the batch, unless weights get a gradient for each copy."""
+    backward = partial(_compat.without_variance, backward)
+    of_rows = fold_vmap(lambda rows, shared: backward(rows, shared)[0], *widen)
+    of_all = jax.custom_batching.sequential_vmap(lambda rows, shared: backward(rows, shared))
+
+    def pull(*arguments: Any) -> Any:
+        arguments = jax.tree.map(_constant, arguments)
+        return of_all(*arguments) if learns else (of_rows(*arguments), None)
+
+    return pull
 
 
 @jax.custom_jvp
@@ -161,10 +188,7 @@ def _constant(array: jax.Array) -> jax.Array:
 
 @_constant.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "jmoe cannot differentiate through experts yet. To train the rest of a model, leave the "
-        "layer's Params out of the gradient, and pass its input through jax.lax.stop_gradient"
-    )
+    raise NotImplementedError("jmoe's experts have first derivatives only, in reverse mode")
 
 
 def _enter(runner: Runner, compute: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

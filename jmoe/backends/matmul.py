@@ -98,7 +98,7 @@ def _multiply(
     offset: jax.Array,
     out_dtype: np.dtype,
 ) -> jax.Array:
-    groups = Groups(_bounds(sizes, offset, len(x), weights.shape[0]), jnp.int32(0))
+    groups = Groups(_bounds(sizes, offset, x.shape[0], weights.shape[0]), jnp.int32(0))
     narrow = np.dtype(np.float32) if out_dtype == np.float64 else out_dtype
     out = multiply_groups(runner, _checks.at_most_float32(x), weights, groups, narrow)
     return out.astype(out_dtype)

@@ -81,7 +81,7 @@ def run_layer(
         return y.astype(dtype)
 
     top_k = config.top_k if routes is None else routes[0].shape[1]
-    return in_chunks(chunk, len(tokens), copies * _scratch_bytes(layer, top_k))
+    return in_chunks(chunk, tokens.shape[0], copies * _scratch_bytes(layer, top_k))
 
 
 def choose_experts(config: MoEConfig, routing: dict[str, jax.Array], x: jax.Array) -> Routes:
@@ -105,7 +105,7 @@ def _scratch_bytes(layer: Layer, top_k: int) -> int:
 def _shared_expert(layer: Layer, x: jax.Array) -> jax.Array:
     assert layer.shared
     runner, experts = layer.shared
-    share = jnp.ones((len(x), 1), jnp.float32)
+    share = jnp.ones((x.shape[0], 1), jnp.float32)
     if "shared_output_gate" in layer.routing:
         share = jax.nn.sigmoid(router_logits(x, layer.routing["shared_output_gate"][:, None]))
     projections = [w for w in (experts.gate, experts.up, experts.down) if w is not None]
@@ -113,7 +113,7 @@ def _shared_expert(layer: Layer, x: jax.Array) -> jax.Array:
     if is_float and layer.routed[0].context.target.platform != "cpu":
         # An accelerator's dense matmul beats any grouped one; XLA's on CPU would widen the weights.
         return share * _dense(x, experts, layer.config)
-    return run_experts(runner, x, jnp.zeros((len(x), 1), jnp.int32), share, experts)
+    return run_experts(runner, x, jnp.zeros((x.shape[0], 1), jnp.int32), share, experts)
 
 
 def _dense(x: jax.Array, experts: Experts, config: MoEConfig) -> jax.Array:

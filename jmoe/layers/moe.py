@@ -232,8 +232,8 @@ class MoE(LayerState):
         x = self._tokens(x)
         ids = _checks.integer_array("expert_ids", expert_ids)
         weights = _checks.float_array("expert_weights", expert_weights)
-        _checks.check_shape("expert_ids", ids.shape, tokens=len(x), k=None)
-        _checks.check_shape("expert_weights", weights.shape, tokens=len(x), k=ids.shape[1])
+        _checks.check_shape("expert_ids", ids.shape, tokens=x.shape[0], k=None)
+        _checks.check_shape("expert_weights", weights.shape, tokens=x.shape[0], k=ids.shape[1])
         return self._forward(x, (ids, weights))
 
     def quantize(

@@ -158,7 +158,8 @@ def _run_experts(
 
     def compute(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         own = ids - jax.lax.axis_index(over) * experts.count
-        return run_experts(runner, x, *clean_routes(own, weights, experts.count), experts)
+        routes = clean_routes(own, weights, experts.count)
+        return run_experts(runner, x, *routes, experts, shards=shards)
 
     if ids.size and exchange.ragged_pays(cut.axes.target.platform, len(ids), ids.shape[1], shards):
         return exchange.by_ragged_all_to_all(compute, x, ids, weights, over, ids // experts.count)
