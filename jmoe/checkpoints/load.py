@@ -57,7 +57,8 @@ def load_layer(
         revision: A branch, tag or commit on the Hub.
     """
     checkpoint = Checkpoint(model, revision=revision, headers_only=abstract)
-    loader = _Loader(checkpoint, quantize, dtype, backend, mesh_axes_of(mesh, mesh_axes), abstract)
+    axes = mesh_axes_of(mesh, mesh_axes)
+    loader = LayerLoader(checkpoint, quantize, dtype, backend, axes, abstract)
     return loader.layer(checkpoint.block(layer))
 
 
@@ -78,7 +79,8 @@ def load_layers(
     With `stacked`, the result is that of `jmoe.stack`, filled in place one layer at a time.
     """
     checkpoint = Checkpoint(model, revision=revision, headers_only=abstract)
-    loader = _Loader(checkpoint, quantize, dtype, backend, mesh_axes_of(mesh, mesh_axes), abstract)
+    axes = mesh_axes_of(mesh, mesh_axes)
+    loader = LayerLoader(checkpoint, quantize, dtype, backend, axes, abstract)
     if stacked and not abstract:
         return loader.stack()
     layers = [loader.layer(checkpoint.block(layer)) for layer in checkpoint.moe_layers]
@@ -87,15 +89,17 @@ def load_layers(
     return stack(layers) if mesh else jax.eval_shape(stack, layers)
 
 
-class _Loader:
+class LayerLoader:
+    """Makes layers of a checkpoint's blocks."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
         quantize: LayerFormat | None,
         dtype: DTypeLike,
         backend: BackendChoice,
-        axes: MeshAxes | None,
-        abstract: bool,
+        axes: MeshAxes | None = None,
+        abstract: bool = False,
     ) -> None:
         """Checks the arguments, ahead of any download."""
         self.checkpoint, self.backend = checkpoint, parse_choice(backend)

@@ -1,0 +1,157 @@
+"""Prefill and decode for one sequence.
+
+A step runs one jitted program for each block, and blocks that are alike share theirs. So compile
+time does not grow with depth, no weights are stacked or sliced, and layers may differ in format.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jmoe import _checks
+from jmoe.models.attention import Cache
+from jmoe.models.config import DecoderConfig
+from jmoe.models.decoder import Block, Decoder, Vocabulary
+
+#: The prompt goes in equal chunks of at most this many tokens, which bounds the attention scores.
+PREFILL_CHUNK = 256
+#: Attention reads the whole cache, so it starts with room for this many new tokens, and doubles.
+FIRST_ROOM = 256
+
+
+def generate(
+    model: Decoder,
+    prompt: Sequence[int] | np.ndarray,
+    *,
+    max_tokens: int = 256,
+    temperature: float = 0.0,
+    seed: int = 0,
+    stop: Collection[int] = (),
+) -> Iterator[int]:
+    """The ids of the tokens that follow `prompt`, each as soon as it is chosen.
+
+    Args:
+        model: From `load_model`.
+        prompt: Token ids, at least one.
+        max_tokens: It also ends when the sequence fills the model's `max_position_embeddings`.
+        temperature: 0 takes the likeliest token; otherwise it samples from `logits / temperature`.
+        seed: For sampling, from 0 to 2^32 - 1.
+        stop: Ids that end the sequence. The one that does is the last to be given.
+    """
+    _checks.check_type("model", model, Decoder)
+    ids = check_request(model.config, prompt, max_tokens, temperature, seed)
+    count = min(max_tokens, model.config.max_positions - len(ids) + 1)
+    return _generate(model, ids, count, temperature, seed, frozenset(stop))
+
+
+def check_request(
+    config: DecoderConfig, prompt: Any, max_tokens: int, temperature: float, seed: int
+) -> np.ndarray:
+    """The prompt as an array. It needs no weights, so it can come before loading them."""
+    _checks.check_count("max_tokens", max_tokens)
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature is {temperature}; it should be finite and at least 0")
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"seed is {seed}; it should be from 0 to {2**32 - 1}")
+    ids = check_ids(config, prompt, "the prompt")
+    config.check_length(len(ids), "the prompt")
+    return ids
+
+
+def check_ids(config: DecoderConfig, tokens: Any, name: str) -> np.ndarray:
+    ids = np.asarray(tokens)
+    if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
+        raise ValueError(
+            f"{name} is {ids.dtype} of shape {list(ids.shape)}; it should be a list of at least "
+            "one token id"
+        )
+    for id in ids[(ids < 0) | (ids >= config.vocab_size)]:
+        raise ValueError(f"{name} has the id {id}; the model's are 0 to {config.vocab_size - 1}")
+    return ids.astype(np.int32)
+
+
+def _generate(
+    model: Decoder,
+    prompt: np.ndarray,
+    count: int,
+    temperature: float,
+    seed: int,
+    stop: frozenset[int],
+) -> Iterator[int]:
+    embed = _bind(Vocabulary.embed, model.vocabulary)
+    choose = _bind(_choose, model.vocabulary)
+    blocks = [_bind(Block.__call__, block, donate=(2,)) for block in model.blocks]
+
+    # Padding leaves keys after the prompt's. Each is overwritten before any token can see it.
+    chunks = -(-len(prompt) // PREFILL_CHUNK)
+    padded = np.pad(prompt, (0, -len(prompt) % (8 * chunks))).reshape(chunks, -1)
+    capacity = _round_up(max(padded.size, len(prompt) + min(count, FIRST_ROOM)), 64)
+    caches = [Cache.empty(model.config, capacity) for _ in blocks]
+
+    def forward(tokens: np.ndarray, start: int) -> jax.Array:
+        x, position = embed(tokens), jax.device_put(np.int32(start))
+        for index, block in enumerate(blocks):
+            x, caches[index] = block(x, caches[index], position)
+        return x
+
+    size, last = padded.shape[1], len(prompt) - 1
+    for index in range(last // size + 1):
+        x = forward(padded[index], index * size)
+    x = x[last % size, None]
+
+    sampling = (np.float32(temperature), jax.random.key(np.uint32(seed))) if temperature else None
+    for position in range(len(prompt), len(prompt) + count):
+        token = int(choose(x, np.int32(position), sampling))
+        if token < 0:
+            raise ValueError(f"the logits of token {position} are not finite; check the weights")
+        yield token
+        if token in stop or position == last + count:
+            return
+        if position == capacity:
+            capacity *= 2
+            caches[:] = [cache.grown(capacity) for cache in caches]
+        x = forward(np.array([token], np.int32), position)
+
+
+def _choose(
+    vocabulary: Vocabulary,
+    x: jax.Array,
+    position: jax.Array,
+    sampling: tuple[jax.Array, jax.Array] | None,
+) -> jax.Array:
+    """The token after `[1, H]`, or -1 if its logits are not finite."""
+    logits = vocabulary.logits(x)[0]
+    if sampling:
+        temperature, key = sampling
+        # Scaling the noise, not the logits, cannot overflow at a tiny temperature.
+        noise = jax.random.gumbel(jax.random.fold_in(key, position), logits.shape, jnp.float32)
+        logits += temperature * noise
+    return jnp.where(jnp.isfinite(logits).all(), logits.argmax(), -1)
+
+
+def _bind(
+    method: Callable[..., Any], module: nnx.Module, donate: tuple[int, ...] = ()
+) -> Callable[..., Any]:
+    """`method` of `module`, jitted. Flattening a module takes longer than many blocks run."""
+    leaves, structure = jax.tree.flatten(module)
+    return functools.partial(_jitted(method, structure, donate), leaves)
+
+
+@functools.lru_cache(64)
+def _jitted(method: Callable[..., Any], structure: Any, donate: tuple[int, ...]) -> Any:
+    def run(leaves: list[jax.Array], *arguments: Any) -> Any:
+        return method(structure.unflatten(leaves), *arguments)
+
+    # Only the outermost jit can ask for wide vectors. A CPU without them ignores the request.
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+    return jax.jit(run, donate_argnums=donate, compiler_options=options)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
