@@ -1,0 +1,76 @@
+"""The picture of `jmoe eval --plot`."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SUFFIXES = (".png", ".svg", ".pdf")
+GREY, BLUE = "#8c959f", "#2f6fb5"
+
+
+def check(path: Path, overwrite: bool) -> None:
+    """Raises now, rather than after the measurements."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"--plot is {path}; it should end in one of {', '.join(SUFFIXES)}")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"--plot is {path}; it should be a file in a folder that can be written")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} exists; pass --overwrite to replace it")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib; install it, or jmoe with its `plot` extra")
+
+
+def write(report: dict[str, Any], path: Path) -> None:
+    partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
+    try:
+        draw(report).savefig(partial, format=path.suffix[1:].lower(), dpi=150)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def draw(report: dict[str, Any]) -> Any:
+    """A bar chart for each figure, above the stored model's load on each expert."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    rows = report["results"]
+    height = 1 + 0.35 * len(rows)
+    figure = Figure(figsize=(11, height + 4.5), layout="constrained")
+    figure.suptitle(f"{report['model']}, {report['tokens']:,} tokens", parse_math=False)
+    above, below = figure.subfigures(2, height_ratios=[height, 4])
+    unit, scale = ("GB", 1e9) if rows[0]["bytes"] >= 1e9 else ("MB", 1e6)
+    charts = {
+        f"Size, {unit}": ([row["bytes"] / scale for row in rows], "{:.2f}"),
+        "Perplexity": ([row["perplexity"] for row in rows], "{:.2f}"),
+        "Mean KL, nats": ([row["kl"] for row in rows], "{:.4f}"),
+        "Top-1 agreement": ([row["top1_agreement"] for row in rows], "{:.1%}"),
+    }
+    for axes, (title, chart) in zip(above.subplots(1, 4, sharey=True), charts.items(), strict=True):
+        bars(axes, title, [row["format"] for row in rows], *chart)
+
+    load = np.array(rows[0]["expert_load"])
+    axes = below.subplots()
+    image = axes.imshow(load / load.mean(), aspect="auto", vmin=0, interpolation="none")
+    below.colorbar(image, label="Tokens, over an even share")
+    axes.set(title=f"Load on each expert, in {rows[0]['format']}", xlabel="Expert", ylabel="Layer")
+    ticks = range(0, len(load), -(-len(load) // 12))
+    axes.set_yticks(ticks, [report["moe_layers"][tick] for tick in ticks])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+def bars(
+    axes: Any, title: str, names: Sequence[str], values: Sequence[float], label: str, grey: int = 1
+) -> None:
+    """Labelled bars from zero, top down. The first `grey` are what the others are compared with."""
+    colors = [GREY if index < grey else BLUE for index in range(len(names))]
+    axes.bar_label(axes.barh(names, values, color=colors), fmt=label, padding=3)
+    axes.set(xlim=(0, 1.3 * max(values) or 1), ylim=(len(names) - 0.5, -0.5), xticks=[])
+    axes.set_title(title, loc="left")
+    axes.tick_params(left=False)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -1,0 +1,146 @@
+"""`jmoe generate`: a model's answer to a prompt."""
+
+import enum
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from jmoe.backends.selection import requested_backends
+from jmoe.backends.targets import attached_target
+from jmoe.checkpoints.checkpoint import Checkpoint
+from jmoe.checkpoints.summary import summarize
+from jmoe.cli import console
+from jmoe.cli.inspect import Model, Revision
+from jmoe.cli.shapes import BackendOption
+from jmoe.cli.subjects import free_memory
+from jmoe.formats.packed import portable_nbytes
+from jmoe.layers.config import LayerFormat, projection_formats, projection_shapes
+from jmoe.layers.moe import MoE
+from jmoe.models import generation
+from jmoe.models.load import ModelReader
+from jmoe.models.tokenizer import Tokenizer
+
+
+class Precision(enum.StrEnum):
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+DtypeOption = Annotated[Precision, typer.Option(help="The least precision of the matmuls.")]
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message.")],
+    quantize: Annotated[
+        str | None,
+        typer.Option(
+            metavar="F", help="For the experts: fp8, nvfp4, int4, ... Default: as stored."
+        ),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="At most this many.")] = 256,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(metavar="S", help="For a temperature above 0.")] = 0,
+    dtype: DtypeOption = Precision.bfloat16,
+    backend: BackendOption = None,
+    revision: Revision = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with the token ids, at the end.")
+    ] = False,
+) -> None:
+    """Stream a model's answer to a prompt, then print its speed and backend."""
+    began = time.perf_counter()
+    requested_backends(backend)  # All that can be wrong is found before any weight is downloaded.
+    format = None if quantize is None else layer_format(quantize)
+    reader = ModelReader(Checkpoint(model, revision=revision), dtype.value, backend)
+    tokenizer = Tokenizer(reader.checkpoint.source)
+    if tokenizer.has_chat_template or system is not None:
+        turns = {"system": system, "user": prompt}
+        messages = [{"role": k, "content": text} for k, text in turns.items() if text is not None]
+        prompt_ids, continued = tokenizer.encode_chat(messages), []
+    else:
+        console.note(f"{model} has no chat template, so it continues the prompt as plain text.")
+        prompt_ids = continued = tokenizer.encode(prompt)
+    generation.check_request(reader.config, prompt_ids, max_tokens, temperature, seed)
+    _check_memory(Checkpoint(model, revision=revision, headers_only=True), format)
+
+    with console.progress("Loading layers", reader.checkpoint.depth) as bar:
+        decoder = reader.model(format, bar.advance)
+    ids, times = [], [time.perf_counter()]
+
+    def answer() -> Iterator[int]:
+        for id in generation.generate(
+            decoder,
+            prompt_ids,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            stop=tokenizer.stop,
+        ):
+            ids.append(id)
+            times.append(time.perf_counter())
+            if id not in tokenizer.stop:
+                yield id
+
+    text = ""
+    for piece in tokenizer.stream(answer(), after=continued):
+        text += piece
+        if not as_json:
+            print(piece, end="", flush=True)
+
+    # The first token compiles prefill, and the second decode.
+    timed = times[2:] if len(ids) > 2 else times
+    rate = (len(timed) - 1) / (timed[-1] - timed[0])
+    layers = [block.mlp for block in decoder.blocks if isinstance(block.mlp, MoE)]
+    backends = ", ".join(sorted({layer.selection.backend for layer in layers}))
+    formats = sorted({w.format for one in layers for w in one.experts.projections().values()})
+    for note in dict.fromkeys(note for layer in layers for note in layer.selection.notes):
+        console.note(f"Note: {note}.")
+    if as_json:
+        console.print_json(
+            {
+                "model": model,
+                "text": text,
+                "prompt_ids": prompt_ids,
+                "token_ids": ids,
+                "finished": ids[-1] in tokenizer.stop,
+                "tokens_per_second": rate,
+                "seconds_to_first_token": times[1] - began,
+                "formats": formats,
+                "backend": backends,
+                "target": attached_target().name,
+            }
+        )
+    else:
+        console.say(
+            f"\n\n{len(ids)} token{'s' * (len(ids) > 1)} at {rate:.1f} tokens/s"
+            f"{' with compiling' * (len(ids) <= 2)}, the first after {times[1] - began:.1f} s; "
+            f"{' and '.join(formats)} experts, backend {backends} on {attached_target().name}"
+        )
+
+
+def layer_format(text: str) -> LayerFormat:
+    """One format, or as in `gate=int2,up=int2,down=int4`."""
+    pairs = [part.partition("=") for part in text.split(",")]
+    return {name.strip(): value.strip() for name, _, value in pairs} if "=" in text else text
+
+
+def _check_memory(checkpoint: Checkpoint, format: LayerFormat | None) -> None:
+    """Refuses a model whose weights alone would not fit."""
+    config = checkpoint.config
+    formats = None if format is None else projection_formats(config, format)
+    summary = summarize(checkpoint, attached_target())
+    experts = summary.expert_bytes
+    if formats:
+        count = config.num_experts * len(checkpoint.moe_layers)
+        shapes = projection_shapes(config, config.intermediate_size)
+        experts = sum(portable_nbytes(formats[part], (count, *shapes[part])) for part in shapes)
+    if (needed := experts + summary.other_bytes) > (free := free_memory()):
+        raise ValueError(
+            f"the weights of {checkpoint.source.name} need {console.size(needed)}, of which "
+            f"{console.size(experts)} are experts, and this device has {console.size(free)} free; "
+            "try a smaller format with --quantize"
+        )
