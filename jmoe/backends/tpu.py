@@ -51,7 +51,7 @@ class TpuBackend:
         # Any two projections of one shape may be a gate and an up, which share a kernel.
         pairs = [(a, b) for a, b in itertools.combinations(encodings, 2) if a.shape == b.shape]
         tiled = [*pairs, *zip(encodings)]
-        for k in sorted({e[0].k for e in tiled if not fits_at_all(e, _chip(target))}):
+        for k in sorted({e[0].k for e in tiled if not fits_at_all(e, chip_of(target))}):
             yield f"keeps all {k} inputs of a tile in VMEM, and {target} has too little for that"
 
     def pack(self, weights: PackedWeights, target: Target) -> dict[str, jax.Array]:
@@ -59,12 +59,12 @@ class TpuBackend:
 
         def pack_one(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
             fields = {}
-            for name in encoding.decoders(_chip(target)):
+            for name in encoding.decoders(chip_of(target)):
                 array = arrays[name]
                 if name == "codes" and format.is_quantized:
                     array = unpack_fields(array, format.bits, weights.k)
                 fields[name] = _recode(array.view(f"uint{8 * array.itemsize}"), name, format)
-            return arrays | layout.pack(fields, encoding, _chip(target))
+            return arrays | layout.pack(fields, encoding, chip_of(target))
 
         return jax.lax.map(pack_one, weights.arrays)
 
@@ -74,7 +74,7 @@ class TpuBackend:
 
         def unpack_one(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
             arrays = dict(arrays)
-            for name, fields in layout.unpack(arrays, encoding, _chip(target)).items():
+            for name, fields in layout.unpack(arrays, encoding, chip_of(target)).items():
                 fields, dtype = _recode(fields, name, format), portable[name].dtype
                 if name == "codes" and format.is_quantized:
                     fields = pack_fields(fields, format.bits)
@@ -96,7 +96,7 @@ class TpuBackend:
         padding = (0, -m % SLAB), (0, matrices.encoding.padded_k - weights.k)
         schedule = make_schedule(groups.bounds, groups.first_expert, m)
         x = jnp.pad(x.astype(jnp.bfloat16), padding)
-        out = _multiply(x, [matrices], schedule, _kernel_dtype(out_dtype), context)
+        out = multiply(x, [matrices], schedule, kernel_dtype(out_dtype), context)
         return out[:m, : weights.n].astype(out_dtype)
 
     def run_experts(
@@ -135,9 +135,9 @@ class TpuBackend:
         def activate(up: jax.Array, gate: jax.Array | None = None) -> jax.Array:
             return experts.activation(gate, up)
 
-        rows = _multiply(rows, first, schedule, jnp.bfloat16, context, activate)
+        rows = multiply(rows, first, schedule, jnp.bfloat16, context, activate)
         down = stack(experts.down, experts.down_bias)
-        out = _multiply(rows, [down], schedule, _kernel_dtype(x.dtype), context)
+        out = multiply(rows, [down], schedule, kernel_dtype(x.dtype), context)
 
         out = _take(out, places).reshape(top_k, tokens, -1)[..., :hidden].astype(jnp.float32)
         if not experts.weight_on_input:
@@ -167,7 +167,7 @@ def encoding_of(format: Format, k: int, n: int) -> layout.Encoding:
     )
 
 
-def _chip(target: Target) -> Chip:
+def chip_of(target: Target) -> Chip:
     return CHIPS[str(target.generation)]
 
 
@@ -177,7 +177,7 @@ def _recode(fields: jax.Array, name: str, format: Format) -> jax.Array:
     return fields.astype(jnp.uint32) ^ (1 << (format.bits - 1) if is_offset else 0)
 
 
-def _kernel_dtype(wanted: np.dtype) -> DTypeLike:
+def kernel_dtype(wanted: np.dtype) -> DTypeLike:
     return jnp.bfloat16 if wanted == jnp.bfloat16 else jnp.float32
 
 
@@ -208,7 +208,7 @@ def _matrices(
     return Matrices(arrays=arrays, multipliers=multipliers, biases=biases, encoding=encoding)
 
 
-def _multiply(
+def multiply(
     x: jax.Array,
     matrices: Sequence[Matrices],
     schedule: Schedule,
@@ -216,7 +216,7 @@ def _multiply(
     context: Context,
     combine: Callable[..., jax.Array] = lambda product: product,
 ) -> jax.Array:
-    chip = _chip(context.target)
+    chip = chip_of(context.target)
     encodings = [matrix.encoding for matrix in matrices]
     rows, groups = map(pl.next_power_of_2, (schedule.rows, schedule.most_groups))
     key = f"{BACKEND.name} {' + '.join(map(str, encodings))}, {rows} rows in {groups} groups"

@@ -1,11 +1,13 @@
 """Checks that a stack is the one its adapter was written for, before anything is rebound."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import inspect
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 ANY_VERSION = "JMOE_ANY_STACK_VERSION"
 
@@ -59,3 +61,16 @@ class Stack:
     @property
     def _requirement(self) -> str:
         return f"{self.package}=={self.version}"
+
+
+def wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """Replaces a function or method with `function(original, ...)`, or replaces an earlier one."""
+    original = getattr(owner, name)
+    original = getattr(original, "without_jmoe", original)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return function(original, *args, **kwargs)
+
+    wrapper.without_jmoe = original  # type: ignore[attr-defined]
+    setattr(owner, name, wrapper)

@@ -13,7 +13,7 @@ from flax import nnx
 from jmoe.layers.config import LayerFormat
 from jmoe.layers.moe import MoE
 from jmoe.serving import sglang_weights as weights
-from jmoe.serving.seams import Stack
+from jmoe.serving.seams import Stack, wrap
 
 STACK = Stack(
     package="sglang-jax",
@@ -56,20 +56,7 @@ def install(quantize: LayerFormat | None = None) -> None:
         (ModelRunner, "load_model", functools.partial(_load_model, quantize)),
         (EPMoE, "__call__", _run_experts),
     ):
-        _wrap(owner, name, function)
-
-
-def _wrap(owner: type, name: str, function: Any) -> None:
-    """Replaces a method with `function(original, self, ...)`. A second call undoes the first."""
-    original = getattr(owner, name)
-    original = getattr(original, "without_jmoe", original)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return function(original, *args, **kwargs)
-
-    method.without_jmoe = original  # type: ignore[attr-defined]
-    setattr(owner, name, method)
+        wrap(owner, name, function)
 
 
 def _resolve_quantization(original: Any, config: Any) -> Any:

@@ -184,11 +184,16 @@ _WITHOUT_NARROW_TYPES = {
 }
 
 
-def code_decoder(element: str, chip: Chip, *, for_mxu: bool = False) -> Decoder:
+def code_decoder(
+    element: str, chip: Chip, *, for_mxu: bool = False, in_order: bool = False
+) -> Decoder:
     """The cheapest decoder of weights. `for_mxu` says that they go straight into a matmul.
 
-    The storage does not depend on `for_mxu`.
+    The storage does not depend on `for_mxu`. `in_order` says that it is that of a plain array, not
+    dealt to planes, which takes a chip with narrow types.
     """
+    if in_order and element == "e2m1" and not chip.ocp_floats:
+        return _widened(4, functools.partial(_minifloat, exponent=2, mantissa=1))
     if not chip.narrow_types:
         return (_COMMON | _WITHOUT_NARROW_TYPES)[element]
     if for_mxu and element == "e4m3":

@@ -40,15 +40,17 @@ class Matrices:
     """One matrix for each expert.
 
     Attributes:
-        arrays: What `layout.pack` gives, stacked by expert.
+        arrays: What `layout.pack` gives, stacked by expert; or arrays in the plain layout.
         multipliers: float32 `[groups]`, which scale each group's product.
         biases: float32 `[groups, 1, padded N]`, added after that.
+        first_column: Where the matrix starts in `arrays` and `biases`; a multiple of the tile.
     """
 
     arrays: dict[str, jax.Array]
     multipliers: jax.Array | None = None
     biases: jax.Array | None = None
     encoding: Encoding = dataclasses.field(metadata={"static": True})
+    first_column: int = dataclasses.field(default=0, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -252,25 +254,23 @@ def _kept_in_hbm(matrix: Matrices) -> Matrices:
 
 def _block_specs(matrix: Matrices, tiles: Tiles) -> Any:
     """A `Matrices` of the specs that cut it into tiles."""
+    skipped = matrix.first_column // tiles.columns
 
-    def of_expert(column: Any, step: Any, schedule: Schedule) -> tuple[Any, ...]:
-        return schedule.first_expert[0] + schedule.groups[step], 0, column
+    def tiled(array: jax.Array, *, by_expert: bool) -> pl.BlockSpec:
+        def index(column: Any, step: Any, schedule: Schedule) -> tuple[Any, ...]:
+            group = schedule.groups[step]
+            place = schedule.first_expert[0] + group if by_expert else group
+            return place, *[0] * (array.ndim - 2), column + skipped if skipped else column
 
-    def of_group(column: Any, step: Any, schedule: Schedule) -> tuple[Any, ...]:
-        return schedule.groups[step], 0, column
+        return pl.BlockSpec((None, *array.shape[1:-1], tiles.columns), index)
 
-    def tiled(index: Callable[..., Any], arrays: Any) -> Any:
-        return jax.tree.map(
-            lambda a: pl.BlockSpec((None, a.shape[1], tiles.columns), index), arrays
-        )
-
-    return Matrices(
-        arrays=tiled(of_expert, matrix.arrays),
+    return dataclasses.replace(
+        matrix,
+        arrays=jax.tree.map(functools.partial(tiled, by_expert=True), matrix.arrays),
         multipliers=jax.tree.map(
             lambda _: pl.BlockSpec(memory_space=pltpu.SMEM), matrix.multipliers
         ),
-        biases=tiled(of_group, matrix.biases),
-        encoding=matrix.encoding,
+        biases=jax.tree.map(functools.partial(tiled, by_expert=False), matrix.biases),
     )
 
 
@@ -279,7 +279,8 @@ def _cost(
 ) -> pl.CostEstimate:
     """With every row routed, over as many experts as they can reach."""
     k, n = matrices[0].encoding.padded_k, matrices[0].encoding.padded_n
-    expert_bytes = sum(4 * n * a.shape[1] for matrix in matrices for a in matrix.arrays.values())
+    arrays = [array for matrix in matrices for array in matrix.arrays.values()]
+    expert_bytes = sum(n * a.shape[1] * jax.dtypes.itemsize_bits(a.dtype) // 8 for a in arrays)
     row_bytes = 2 * k * column_tiles + n * out.dtype.itemsize
     return pl.CostEstimate(
         flops=2 * m * k * n * len(matrices),

@@ -6,6 +6,11 @@
 
 XLA gives an array with an awkward shape a layout of its own choice, and then copies it for the
 kernel on every call. None of these shapes is awkward.
+
+The kernel also reads the *plain* layout, in which other libraries hold weights:
+
+    codes        [K, N], in their own type, with no padding
+    scales       float32 [groups, 1, N]
 """
 
 import dataclasses
@@ -28,6 +33,7 @@ class Encoding:
         scale: f32, bf16, f16, e4m3 or e8m0; None for no scales.
         block: Inputs and outputs that share a scale. Edge blocks may be partial.
         zero_points: Whether each block has one.
+        plain: Whether it is held in the plain layout. Then blocks divide K.
     """
 
     k: int
@@ -36,10 +42,12 @@ class Encoding:
     scale: str | None
     block: tuple[int, int]
     zero_points: bool = False
+    plain: bool = False
 
     def __str__(self) -> str:
         scales = f" {self.scale}/{self.block[0]}" if self.scale else ""
-        return f"{self.element}{scales}{' asym' * self.zero_points} {self.k}x{self.n}"
+        marks = " asym" * self.zero_points + " plain" * self.plain
+        return f"{self.element}{scales}{marks} {self.k}x{self.n}"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,19 +62,23 @@ class Encoding:
         return round_up(self.n, LANES)
 
     @property
+    def stored_k(self) -> int:
+        return self.k if self.plain else self.padded_k
+
+    @property
     def group(self) -> int:
         """Inputs for each stored row of scales. Rows repeat where blocks do not divide K."""
         if self.block[0] >= self.k:
-            return self.padded_k
-        return math.gcd(self.block[0], self.padded_k)
+            return self.stored_k
+        return math.gcd(self.block[0], self.stored_k)
 
     @property
     def groups(self) -> int:
-        return self.padded_k // self.group
+        return self.stored_k // self.group
 
     def decoders(self, chip: Chip) -> dict[str, Decoder]:
         """Of each stored array."""
-        decoders = {"codes": code_decoder(self.element, chip)}
+        decoders = {"codes": code_decoder(self.element, chip, in_order=self.plain)}
         if self.scale:
             decoders["scales"] = scale_decoder(self.scale, chip)
         if self.zero_points:

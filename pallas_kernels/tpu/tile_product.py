@@ -20,7 +20,7 @@ _EXACT_IN_BF16 = ("bf16", "e4m3", "e8m0")
 def scratch_shapes(encoding: Encoding, columns: int) -> dict[str, Any]:
     """Where decoded scales and zero points wait to be spread over their groups."""
     shape = round_up(encoding.groups, SUBLANES) // SUBLANES, SUBLANES, columns
-    used = {"scales": encoding.scale, "zero_points": encoding.zero_points}
+    used = {"scales": encoding.scale and not encoding.plain, "zero_points": encoding.zero_points}
     return {name: pltpu.VMEM(shape, jnp.int32) for name in used if used[name]}
 
 
@@ -39,7 +39,7 @@ def tile_product(
     weights are scaled, rounded once to bfloat16, and have one matmul.
     """
     decoders = encoding.decoders(chip)
-    decoder = code_decoder(encoding.element, chip, for_mxu=scale_after)
+    decoder = code_decoder(encoding.element, chip, for_mxu=scale_after, in_order=encoding.plain)
     fills_registers = chip.bf16_arithmetic and encoding.group % (2 * SUBLANES) == 0
     dtype = jnp.bfloat16 if fills_registers else jnp.float32
 
@@ -53,12 +53,17 @@ def tile_product(
     if encoding.scale:
         gain *= decoders["scales"].gain
         if scale_after:
-            after = decoded("scales")
+            after = refs["scales"] if encoding.plain else decoded("scales")
+        elif encoding.plain:
+            shape = encoding.groups, encoding.group, refs["scales"].shape[-1]
+            before = jnp.broadcast_to(refs["scales"][...], shape).reshape(encoding.k, -1)
         else:
             exact = dtype if encoding.scale in _EXACT_IN_BF16 else jnp.float32
             before = _spread(decoded("scales"), scratch["scales"], encoding, exact)
 
     words = refs["codes"][...]
+    if encoding.plain:  # A register of a narrow type is one of words already.
+        words = pltpu.bitcast(words, jnp.int32)
 
     def part(start: int, stop: int) -> jax.Array:
         weights = decoder.decode(words[start * decoder.bits // 32 : stop * decoder.bits // 32])
@@ -67,13 +72,15 @@ def tile_product(
         if before is not None:
             weights = weights.astype(before.dtype) * before[start:stop]
         product = _dot(x[:, start:stop], weights)
+        if after is None:
+            return product
         group = start // encoding.group
-        return product if after is None else product * after[group : group + 1]
+        return product * (after[group] if encoding.plain else after[group : group + 1])
 
-    depth = encoding.group if scale_after else encoding.padded_k
+    depth = encoding.group if scale_after else encoding.stored_k
     if not chip.narrow_types:  # Given a whole tile, the compiler would spill all of it as float32.
         depth = CHUNK
-    parts = (part(start, start + depth) for start in range(0, encoding.padded_k, depth))
+    parts = (part(start, start + depth) for start in range(0, encoding.stored_k, depth))
     return functools.reduce(operator.add, parts), gain
 
 

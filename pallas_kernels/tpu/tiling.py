@@ -82,14 +82,19 @@ def _widths(rows: int, encodings: Sequence[Encoding], chip: Chip) -> list[int]:
         steps = pl.cdiv(pl.cdiv(n, columns), chip.cores)
         return steps * (round_up(columns, chip.mxu) * depth + _STEP_WEIGHTS)
 
-    return sorted(range(LANES, widest + 1, LANES), key=lambda columns: (work(columns), n % columns))
+    widths = range(LANES, widest + 1, LANES)
+    # Two plain matrices are the halves of one array, and the second must start at a whole tile.
+    halves = len(encodings) > 1 and encodings[0].plain
+    usable = (columns for columns in widths if not (halves and n % columns))
+    return sorted(usable, key=lambda columns: (work(columns), n % columns))
 
 
 def _fits(rows: int, columns: int, encodings: Sequence[Encoding], chip: Chip) -> bool:
     """Whether the buffers, with room for what the compiler spills, fit in VMEM."""
     # In words for each column: two buffers of weights, then decoded scales and zero points. The v4
     # compiler also keeps each of those repeated over the sublanes.
-    copies = 1 if chip.narrow_types else 1 + SUBLANES
+    # A plain row of scales may take a whole register, in each buffer.
+    copies = 2 * SUBLANES if encodings[0].plain else 1 if chip.narrow_types else 1 + SUBLANES
     weights = sum(
         2 * sum(e.word_rows(chip).values()) + copies * e.groups * (1 + e.zero_points)
         for e in encodings
