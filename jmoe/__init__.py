@@ -5,8 +5,10 @@ from jmoe.backends.matmul import grouped_matmul
 from jmoe.backends.weights import QuantizedWeights, dequantize, quantize
 from jmoe.checkpoints import load_layer, load_layers
 from jmoe.layers.config import MoEConfig, SharedExpert, select
+from jmoe.layers.model import quantize_model, update_layers
 from jmoe.layers.moe import MoE
 from jmoe.layers.stack import stack
+from jmoe.layers.stats import RouterStats, tokens_per_expert
 from jmoe.routing import GroupLimit, Routing, SparseMixer
 
 __all__ = [
@@ -15,6 +17,7 @@ __all__ = [
     "MoE",
     "MoEConfig",
     "QuantizedWeights",
+    "RouterStats",
     "Routing",
     "SharedExpert",
     "SparseMixer",
@@ -23,6 +26,9 @@ __all__ = [
     "load_layer",
     "load_layers",
     "quantize",
+    "quantize_model",
     "select",
     "stack",
+    "tokens_per_expert",
+    "update_layers",
 ]

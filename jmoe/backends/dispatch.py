@@ -163,13 +163,13 @@ def _call(
         lambda *arguments: (call(*arguments), arguments),
         lambda arguments, dy: pull((arguments[0], dy), arguments[1]),
     )
-    # Under `shard_map`, these casts transpose to the sums that a repeated argument's gradient needs.
+    # Under `shard_map`, these casts transpose to the sums that repeated arguments need.
     axes = frozenset().union(*map(_compat.varying_axes, jax.tree.leaves((rows, shared))))
     return call(*jax.tree.map(lambda array: _compat.vary(array, axes), (rows, shared)))
 
 
 def _pullback(backward: Callable[..., Any], learns: bool, *widen: Any) -> Callable[..., Any]:
-    """`backward` under `vmap`: folded into the batch, unless weights get a gradient for each copy."""
+    """`backward`, which `vmap` folds into the batch unless each copy has weight gradients."""
     backward = partial(_compat.without_variance, backward)
     of_rows = fold_vmap(lambda rows, shared: backward(rows, shared)[0], *widen)
     of_all = jax.custom_batching.sequential_vmap(lambda rows, shared: backward(rows, shared))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jmoe.backends.backward import straight_through
 from jmoe.backends.dispatch import Runner
 from jmoe.backends.first_use import choose_checked
 from jmoe.backends.protocol import Experts, Problem, Target
@@ -15,7 +16,8 @@ from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
 from jmoe.backends.targets import attached_target
 from jmoe.backends.weights import QuantizedWeights, dequantize, problem_of, quantize, wrap_floats
-from jmoe.formats.spec import Format
+from jmoe.formats.rounding import Rounding, round_stack
+from jmoe.formats.spec import FAMILIES, Format
 from jmoe.layers.config import MoEConfig
 
 PROJECTIONS = ("gate", "up", "down")
@@ -101,6 +103,24 @@ class ExpertSet(nnx.Module):
                 raise ValueError(f"cannot quantize {name}: {error}") from error
         return self.holding(self.arrays() | (thaw(projections) if self.shared else projections))
 
+    def trainable(self, rounding: Rounding) -> "ExpertSet":
+        """With float `Param`s that can be quantized by `rounding`; it raises if they cannot."""
+        formats = dict(rounding.formats)
+        floats = self.portable()
+        if not floats.is_float:
+            floats = floats.quantize(dict.fromkeys(formats, FAMILIES["f32"]), "nearest").portable()
+        jax.eval_shape(lambda floats: floats.quantize(formats, rounding.method), floats)
+        return floats
+
+    def rounded(self, rounding: Rounding) -> "ExpertSet":
+        """Float experts with the values that quantizing leaves, and the gradients of their own."""
+        arrays = self.arrays()
+        for name, format in rounding.formats:
+            values = jax.lax.stop_gradient(arrays[name])
+            rounded = self._rounded(name, values, format, rounding.method)
+            arrays[name] = straight_through(arrays[name], rounded)
+        return self.holding(arrays)
+
     def prepare(
         self, config: MoEConfig, target: Target, backend: BackendChoice, interpret: bool
     ) -> "ExpertSet":
@@ -137,6 +157,9 @@ class ExpertSet(nnx.Module):
         )
         pieces = [quantize(dequantize(expert), str(format), method=method) for expert in experts]
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)
+
+    def _rounded(self, name: str, values: jax.Array, format: Format, method: str) -> jax.Array:
+        return round_stack(values, format, method)
 
     def _repacked(
         self, name: str, weights: QuantizedWeights, selection: Selection

@@ -30,10 +30,7 @@ class Layer:
 
     def at(self, index: jax.Array | None) -> "Layer":
         """One layer of a stack, or for None the only one. No expert moves; only an offset does."""
-        routing, place = self.routing, jnp.int32(0)
-        if index is not None:
-            place = clip_to_int32(index, 0, len(routing["router"]) - 1)
-            routing = {name: array[place] for name, array in routing.items()}
+        routing, place = routing_at(self.routing, index)
 
         def move(runner: Runner, experts: Experts) -> tuple[Runner, Experts]:
             return runner, dataclasses.replace(experts, first_expert=place * experts.count)
@@ -46,38 +43,63 @@ class Layer:
         )
 
 
+def routing_at(
+    routing: dict[str, jax.Array], index: jax.Array | None
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    """The routing arrays of one layer of a stack, or for None the only one; and its place."""
+    if index is None:
+        return routing, jnp.int32(0)
+    place = clip_to_int32(index, 0, len(routing["router"]) - 1)
+    return {name: array[place] for name, array in routing.items()}, place
+
+
 @jax.jit
 def forward(
-    layer: Layer, x: jax.Array, routes: Routes | None = None, index: jax.Array | None = None
+    layer: Layer,
+    x: jax.Array,
+    routes: Routes | None = None,
+    index: jax.Array | None = None,
+    mask: jax.Array | None = None,
 ) -> jax.Array:
     """`[..., H]` to `[..., H]`, by the caller's `routes` if given, through layer `index` if any."""
     tokens = x.reshape(-1, layer.config.hidden_size)
-    return run_layer(layer.at(index), tokens, routes, x.dtype).reshape(x.shape)
+    real = None if mask is None else mask.reshape(-1, 1).astype(bool)
+    return run_layer(layer.at(index), tokens, routes, real, x.dtype).reshape(x.shape)
 
 
 def run_layer(
     layer: Layer,
     tokens: jax.Array,
     routes: Routes | None,
+    real: jax.Array | None,
     dtype: DTypeLike,
     run_routed: Callable[..., jax.Array] = run_experts,
     copies: int = 1,
 ) -> jax.Array:
-    """`[T, H]` to `[T, H]` of `dtype`. `run_routed` needs the scratch of `copies` such batches."""
+    """`[T, H]` to `[T, H]` of `dtype`. `run_routed` needs the scratch of `copies` such batches.
+
+    Tokens that are not `real` `[T, 1]` use no expert.
+    """
     config = layer.config
 
     def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:
-        rows = _checks.at_most_float32(take(tokens))
+        def unless_padding(array: jax.Array, other: int) -> jax.Array:
+            return array if real is None else jnp.where(take(real), array, other)
+
+        # NaN in padding would reach the router's gradient, as zero times NaN.
+        rows = unless_padding(_checks.at_most_float32(take(tokens)), 0)
         if routes is None:
             ids, weights = choose_experts(config, layer.routing, rows)
         else:
             ids, weights = map(take, routes)
         if routes is not None or config.routing.function:
             ids, weights = clean_routes(ids, weights, config.num_experts)
+        ids, weights = unless_padding(ids, config.num_experts), unless_padding(weights, 0)
         runner, experts = layer.routed
         y = run_routed(runner, rows, ids, weights, experts)
         if layer.shared:
-            y = y.astype(jnp.float32) + _shared_expert(layer, rows).astype(jnp.float32)
+            ids = unless_padding(jnp.zeros((rows.shape[0], 1), jnp.int32), 1)
+            y = y.astype(jnp.float32) + _shared_expert(layer, rows, ids).astype(jnp.float32)
         return y.astype(dtype)
 
     top_k = config.top_k if routes is None else routes[0].shape[1]
@@ -86,10 +108,15 @@ def run_layer(
 
 def choose_experts(config: MoEConfig, routing: dict[str, jax.Array], x: jax.Array) -> Routes:
     """`[T, H]` to `[T, k]` ids and weights."""
+    return route(logits_of(routing, x), config.routing, config.top_k, routing.get("selection_bias"))
+
+
+def logits_of(routing: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+    """`[T, H]` to float32 `[T, E]`."""
     logits = router_logits(x, routing["router"])
     if "router_bias" in routing:
         logits += routing["router_bias"].astype(jnp.float32)[None]
-    return route(logits, config.routing, config.top_k, routing.get("selection_bias"))
+    return logits
 
 
 def _scratch_bytes(layer: Layer, top_k: int) -> int:
@@ -102,7 +129,8 @@ def _scratch_bytes(layer: Layer, top_k: int) -> int:
     return total + runner.scratch_bytes(experts, top_k)
 
 
-def _shared_expert(layer: Layer, x: jax.Array) -> jax.Array:
+def _shared_expert(layer: Layer, x: jax.Array, ids: jax.Array) -> jax.Array:
+    """`ids` are 0, or 1 for none, where `x` is zero."""
     assert layer.shared
     runner, experts = layer.shared
     share = jnp.ones((x.shape[0], 1), jnp.float32)
@@ -113,7 +141,7 @@ def _shared_expert(layer: Layer, x: jax.Array) -> jax.Array:
     if is_float and layer.routed[0].context.target.platform != "cpu":
         # An accelerator's dense matmul beats any grouped one; XLA's on CPU would widen the weights.
         return share * _dense(x, experts, layer.config)
-    return run_experts(runner, x, jnp.zeros((x.shape[0], 1), jnp.int32), share, experts)
+    return run_experts(runner, x, ids, share, experts)
 
 
 def _dense(x: jax.Array, experts: Experts, config: MoEConfig) -> jax.Array:

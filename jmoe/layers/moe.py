@@ -1,123 +1,29 @@
 """The Mixture-of-Experts layer."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from types import EllipsisType
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
-from jmoe.backends.protocol import Target
-from jmoe.backends.selection import BackendChoice, Selection, parse_choice
-from jmoe.backends.targets import parse_target
+from jmoe.backends.selection import BackendChoice, parse_choice
 from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers.arrays import checked_arrays, random_arrays
-from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
+from jmoe.layers.buckets import CompiledLayer
+from jmoe.layers.config import MoEConfig
 from jmoe.layers.experts import BIASES, PROJECTIONS, ExpertSet, thaw
-from jmoe.layers.forward import Layer, Routes, choose_experts, forward
-from jmoe.layers.sharding.axes import AxisMapping, MeshAxes, mesh_axes_of
-from jmoe.layers.sharding.experts import ShardedExperts
-from jmoe.layers.sharding.forward import Bound, forward_on_mesh, route_on_mesh
+from jmoe.layers.forward import choose_experts
+from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
+from jmoe.layers.sharding.forward import route_on_mesh
+from jmoe.layers.state import ROUTING, LayerState, Notes, Parts
+from jmoe.layers.stats import RouterStats
 
 Weights = QuantizedWeights | ArrayLike
 
-_ROUTING = ("router", "router_bias", "selection_bias", "shared_output_gate")
 _choose_experts = jax.jit(choose_experts, static_argnames="config")
-
-
-@dataclasses.dataclass(frozen=True)
-class Notes:
-    """Remarks for the selection. They all compare equal, so that they never keep layers apart."""
-
-    lines: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Parts:
-    """What a layer or a stack is made from."""
-
-    routing: Mapping[str, jax.Array]
-    experts: ExpertSet
-    shared: ExpertSet | None
-    notes: Notes
-
-    def spread(self, config: MoEConfig, axes: MeshAxes | None) -> "Parts":
-        """On the mesh, if there is one."""
-        if axes is None:
-            return self
-        return Parts(
-            routing={name: axes.place(array) for name, array in self.routing.items()},
-            experts=ShardedExperts.spread(self.experts, config, axes),
-            shared=ShardedExperts.spread(self.shared, config, axes) if self.shared else None,
-            notes=self.notes,
-        )
-
-
-class LayerState(nnx.Module):
-    """The variables that a layer and a stack of layers both have."""
-
-    def __init__(self, config: MoEConfig, parts: Parts):
-        self.config = config
-        for name in _ROUTING:
-            # The selection bias gets no gradient: training moves it by a rule of its own.
-            kind = nnx.Variable if name == "selection_bias" else nnx.Param
-            setattr(self, name, kind(parts.routing[name]) if name in parts.routing else None)
-        self.experts = parts.experts
-        self.shared = parts.shared
-        self.notes = parts.notes
-
-    @property
-    def selection(self) -> Selection:
-        """The backend that runs the routed experts, and why no other does."""
-        selection = self.experts.selection(self.config)
-        notes = (*selection.notes, *self.notes.lines)
-        shared = self.shared.fixed_selection if self.shared else None
-        if shared and shared.backend != selection.backend:
-            reasons = "; ".join(shared.rejected.get(selection.backend, ()))
-            notes += (f"the shared expert runs on {shared.backend}{reasons and ': '}{reasons}",)
-        return dataclasses.replace(selection, notes=notes)
-
-    @property
-    def mesh(self) -> Mesh | None:
-        """The mesh that the layer is spread over, if any."""
-        return self._axes.mesh if self._axes else None
-
-    @property
-    def _axes(self) -> MeshAxes | None:
-        return self.experts.cut.axes if isinstance(self.experts, ShardedExperts) else None
-
-    def _forward(
-        self, x: jax.Array, routes: Routes | None = None, index: jax.Array | None = None
-    ) -> jax.Array:
-        if not isinstance(self.experts, ShardedExperts):
-            return forward(self._bind(), x, routes, index)
-        sets = tuple(one and Bound.of(one, self.config) for one in (self.experts, self.shared))  # type: ignore[arg-type]
-        return forward_on_mesh(self.config, self._routing(), sets, x, routes, index)
-
-    def _routing(self) -> dict[str, jax.Array]:
-        variables = {name: getattr(self, name) for name in _ROUTING}
-        return {name: v.get_value() for name, v in variables.items() if v is not None}
-
-    def _bind(self) -> Layer:
-        return Layer(
-            config=self.config,
-            routing=self._routing(),
-            routed=self.experts.bind(self.config),
-            shared=self.shared.bind(self.config) if self.shared else None,
-        )
-
-    def _input(self, x: ArrayLike) -> jax.Array:
-        x = _checks.float_array("x", x)
-        if x.shape[-1:] != (self.config.hidden_size,):
-            raise ValueError(
-                f"x has shape {list(x.shape)}; it should be "
-                f"[..., hidden_size={self.config.hidden_size}]"
-            )
-        return x
 
 
 class MoE(LayerState):
@@ -210,9 +116,12 @@ class MoE(LayerState):
 
         return cls(config, _parts=parts.spread(config, axes))._with(ready)
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        """`[..., H]` to `[..., H]`, in `x`'s dtype."""
-        return self._forward(self._input(x))
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        """`[..., H]` to `[..., H]`, in `x`'s dtype.
+
+        Where the `[...]` `mask` is false, a token is padding: it uses no expert, and gives zeros.
+        """
+        return self._forward(x, mask)
 
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The `[T, k]` expert ids and float32 weights of `[T, H]` tokens."""
@@ -221,77 +130,42 @@ class MoE(LayerState):
             return route_on_mesh(self._axes, self.config, self._routing(), x)
         return _choose_experts(self.config, self._routing(), x)
 
+    def router_stats(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> RouterStats:
+        """The tokens per expert, and the load-balancing and z losses, of `layer(x, mask=mask)`."""
+        return self._router_stats(x, mask)
+
     def run_experts(
-        self, x: ArrayLike, expert_ids: ArrayLike, expert_weights: ArrayLike
+        self,
+        x: ArrayLike,
+        expert_ids: ArrayLike,
+        expert_weights: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
     ) -> jax.Array:
         """The layer with the caller's routing: `[T, H]`, `[T, k]` and `[T, k]` to `[T, H]`.
 
         An id outside `[0, E)`, such as -1, means none. The weights are used as they are, with no
         routed scale. A shared expert is added, so `run_experts(x, *route(x))` is `layer(x)`.
+        Padding, where `mask` is false, does not use the shared expert either.
         """
         x = self._tokens(x)
         ids = _checks.integer_array("expert_ids", expert_ids)
         weights = _checks.float_array("expert_weights", expert_weights)
         _checks.check_shape("expert_ids", ids.shape, tokens=x.shape[0], k=None)
         _checks.check_shape("expert_weights", weights.shape, tokens=x.shape[0], k=ids.shape[1])
-        return self._forward(x, (ids, weights))
+        return self._forward(x, mask, (ids, weights))
 
-    def quantize(
-        self, format: LayerFormat, *, method: str = "search", backend: BackendChoice = None
-    ) -> "MoE":
-        """A new layer with its experts, a shared one too, in `format`.
-
-        It is prepared as this layer is, or for the attached device if this one is not.
+    def compile(
+        self, buckets: Iterable[int], *, dtype: DTypeLike | None = None, stats: bool = False
+    ) -> CompiledLayer:
+        """The layer, compiled now for each token count in `buckets`. No call compiles again.
 
         Args:
-            format: One format, or a mapping with the keys gate, up and down.
-            method: As in `jmoe.quantize`.
-            backend: By default the one last named, if any.
+            buckets: A batch runs in the smallest that holds it.
+            dtype: That of the tokens; by default the config's.
+            stats: Whether a call also returns its `RouterStats`.
         """
-        formats = projection_formats(self.config, format)
-        before = self.experts.fixed_selection
-        target = before.target if before else self.experts.target
-        backend = self._backend(backend)
-
-        def convert(experts: ExpertSet) -> ExpertSet:
-            experts = experts.quantize(formats, method)
-            if experts.is_float:
-                return experts
-            return experts.prepare(self.config, target, backend, bool(before and before.interpret))
-
-        return self._with(convert)
-
-    def prepare(
-        self,
-        *,
-        target: str | Target | None = None,
-        backend: BackendChoice = None,
-        interpret: bool = False,
-        activation_format: str | EllipsisType | None = ...,
-    ) -> "MoE":
-        """A new layer, repacked for the best backend. Float routed experts are frozen by this.
-
-        Args:
-            target: The kind of device; by default the attached one, or that of the mesh.
-            backend: A name or an ordered list; by default the one last named, if any.
-            interpret: Whether to run kernels in their interpreter, on the CPU.
-            activation_format: Replaces the config's, if given.
-        """
-        resolved = self.experts.target if target is None else parse_target(target)
-        backend, config = self._backend(backend), self.config
-        if activation_format is not ...:
-            config = dataclasses.replace(config, activation_format=activation_format)
-
-        def repack(experts: ExpertSet) -> ExpertSet:
-            if experts.shared and experts.is_float:
-                return experts.portable()
-            return experts.prepare(config, resolved, backend, interpret)
-
-        return self._with(repack, config)
-
-    def portable(self) -> "MoE":
-        """A new layer in the portable layout, bit for bit: the one to save. It runs on `xla`."""
-        return self._with(ExpertSet.portable)
+        return CompiledLayer(self, buckets, self.config.dtype if dtype is None else dtype, stats)
 
     def weights(self) -> dict[str, Any]:
         """The keywords that `from_weights` would make this layer from, in the portable layout."""
@@ -299,31 +173,16 @@ class MoE(LayerState):
         routed = {"gate": None} | self.experts.portable().arrays()
         return self._routing() | routed | {f"shared_{name}": w for name, w in shared.items()}
 
-    def _backend(self, backend: BackendChoice) -> BackendChoice:
-        before = self.experts.fixed_selection
-        return before._named if backend is None and before else parse_choice(backend)
-
     def _tokens(self, x: ArrayLike) -> jax.Array:
         x = _checks.float_array("x", x)
         _checks.check_shape("x", x.shape, tokens=None, hidden_size=self.config.hidden_size)
         return x
 
-    def _with(
-        self, change: Callable[[ExpertSet], ExpertSet], config: MoEConfig | None = None
-    ) -> "MoE":
-        """A new layer, with `change` applied to the routed experts and to the shared one."""
-        experts, shared = change(self.experts), change(self.shared) if self.shared else None
-        parts = Parts(routing=self._routing(), experts=experts, shared=shared, notes=self.notes)
-        return type(self)(config or self.config, _parts=parts)
-
 
 def abstract_layer(build: Callable[..., MoE], *shapes: Any) -> MoE:
     """As `jax.eval_shape`, but with shardings on automatic mesh axes too."""
     layer = jax.eval_shape(build, *shapes)
-    parts = Parts(
-        routing=layer._routing(), experts=layer.experts, shared=layer.shared, notes=layer.notes
-    )
-    return MoE(layer.config, _parts=parts.spread(layer.config, layer._axes))
+    return MoE(layer.config, _parts=layer._parts.spread(layer.config, layer._axes))
 
 
 def _split(arrays: Mapping[str, Any], notes: Notes) -> Parts:
@@ -331,7 +190,7 @@ def _split(arrays: Mapping[str, Any], notes: Notes) -> Parts:
     routed = thaw({name: arrays[name] for name in PROJECTIONS if name in arrays})
     shared = thaw({p: arrays[name] for p in PROJECTIONS if (name := f"shared_{p}") in arrays})
     return Parts(
-        routing={name: arrays[name] for name in _ROUTING if name in arrays},
+        routing={name: arrays[name] for name in ROUTING if name in arrays},
         experts=ExpertSet(routed | {name: arrays.get(name) for name in BIASES}, shared=False),
         shared=ExpertSet(shared, shared=True) if shared else None,
         notes=notes,

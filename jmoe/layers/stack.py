@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jmoe import _checks
-from jmoe.layers.moe import LayerState, MoE, Notes, Parts
+from jmoe.layers.moe import MoE
+from jmoe.layers.state import LayerState, Notes, Parts
+from jmoe.layers.stats import RouterStats
 
 
 class MoEStack(LayerState):
@@ -19,15 +21,26 @@ class MoEStack(LayerState):
     def num_layers(self) -> int:
         return len(self._routing()["router"])
 
-    def __call__(self, x: ArrayLike, layer_index: ArrayLike) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, layer_index: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> jax.Array:
         """`[..., H]` through one layer. A traced `layer_index` is clamped to the stack."""
+        return self._forward(x, mask, index=self._index(layer_index))
+
+    def router_stats(
+        self, x: ArrayLike, layer_index: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> RouterStats:
+        """As `MoE.router_stats`, for one layer."""
+        return self._router_stats(x, mask, self._index(layer_index))
+
+    def _index(self, layer_index: ArrayLike) -> jax.Array:
         index = _checks.integer_array("layer_index", layer_index)
         _checks.check_shape("layer_index", index.shape)
         if not isinstance(layer_index, jax.Array) and not 0 <= layer_index < self.num_layers:  # type: ignore[operator]
             raise IndexError(
                 f"layer_index is {layer_index}; it should be from 0 to {self.num_layers - 1}"
             )
-        return self._forward(self._input(x), index=index)
+        return index
 
 
 def stack(layers: Iterable[MoE]) -> MoEStack:
@@ -62,6 +75,7 @@ def stack(layers: Iterable[MoE]) -> MoEStack:
         experts=join([layer.experts for layer in layers]),
         shared=join([layer.shared for layer in layers]),
         notes=Notes(tuple(dict.fromkeys(line for one in layers for line in one.notes.lines))),
+        rounding=layers[0].rounding,
     )
     return MoEStack(layers[0].config, parts)
 
@@ -70,6 +84,7 @@ def _traits(layer: MoE) -> dict[str, Any]:
     """Everything that stacked layers must have in common."""
     traits = {f.name: getattr(layer.config, f.name) for f in dataclasses.fields(layer.config)}
     traits["mesh"] = layer._axes
+    traits["training format"] = layer.rounding
     for prefix, experts in (("", layer.experts), ("shared ", layer.shared)):
         if experts is None:
             continue

@@ -55,7 +55,8 @@ class ShardedExperts(ExpertSet):
         return self.cut.axes.target
 
     def holding(self, arrays: Mapping[str, Any], pinned: Selection | None = None) -> ExpertSet:
-        return ShardedExperts(arrays, shared=self.shared, pinned=pinned, cut=self.cut)
+        shared, cut, stacked = self.shared, self.cut, self.stacked
+        return ShardedExperts(arrays, shared=shared, pinned=pinned, cut=cut, stacked=stacked)
 
     def prepare(
         self, config: MoEConfig, target: Target, backend: BackendChoice, interpret: bool
@@ -89,6 +90,9 @@ class ShardedExperts(ExpertSet):
         if shares.whole_format(weights) == format:
             return weights
         return shares.requantize(self.cut, name, weights, format, method)
+
+    def _rounded(self, name: str, values: jax.Array, format: Format, method: str) -> jax.Array:
+        return shares.round_floats(self.cut, name, format, method, self.stacked, values)
 
     def _repacked(
         self, name: str, weights: QuantizedWeights, selection: Selection

@@ -9,16 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jmoe import _checks
 from jmoe.backends.dispatch import Runner, clean_routes, run_experts
 from jmoe.backends.protocol import Experts
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.experts import ExpertSet
-from jmoe.layers.forward import Layer, Routes, choose_experts, run_layer
+from jmoe.layers.forward import Layer, Routes, choose_experts, routing_at, run_layer
 from jmoe.layers.sharding import exchange, shares
 from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.experts import ShardedExperts
+from jmoe.layers.stats import RouterStats, Sums, from_sums, router_sums
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +66,7 @@ def forward_on_mesh(
     x: jax.Array,
     routes: Routes | None,
     index: jax.Array | None,
+    mask: jax.Array | None,
 ) -> jax.Array:
     """As `forward`, with the routed experts and any shared one in `sets`."""
     cut, axes = sets[0].cut, sets[0].cut.axes
@@ -73,14 +74,13 @@ def forward_on_mesh(
     if count == 0:
         return jnp.zeros_like(x)
 
-    def one(tokens: tuple[jax.Array, Routes | None], routing: Any, sets: Any, index: Any) -> Any:
-        (rows, routes), (routed, shared) = tokens, (s and s.own(config) for s in sets)
+    def one(tokens: Any, routing: Any, sets: Any, index: Any) -> Any:
+        (rows, routes, real), (routed, shared) = tokens, (s and s.own(config) for s in sets)
         layer = Layer(config=config, routing=routing, routed=routed, shared=shared).at(index)
-        if count < len(rows) * axes.size(axes.data + axes.expert):
-            routes = _without_padding(axes, layer, rows, routes, count)
+        real = _real_rows(axes, len(rows), count) if real is None else real
         run = functools.partial(_run_experts, cut) if axes.expert else run_experts
         dtype = jnp.float32 if axes.tensor else x.dtype
-        y = run_layer(layer, rows, routes, dtype, run, copies=axes.size(axes.expert))
+        y = run_layer(layer, rows, routes, real, dtype, run, copies=axes.size(axes.expert))
         return (jax.lax.psum(y, axes.tensor) if axes.tensor else y).astype(x.dtype)
 
     def each(function: Callable[..., Any]) -> tuple[Any, ...]:
@@ -88,7 +88,9 @@ def forward_on_mesh(
 
     whole = axes.sharding()
     inputs = (whole, each(lambda _, *split: axes.sharding(*split)), whole)
-    y = _over_tokens(axes, one, (x, routes), inputs, routing, each(axes.place), index)
+    y = _over_tokens(
+        axes, one, (x, routes, _column(mask)), inputs, routing, each(axes.place), index
+    )
     return _shaped_like(axes, y, x, x.shape)
 
 
@@ -103,6 +105,32 @@ def route_on_mesh(
 
     routes = _over_tokens(axes, one, x, (axes.sharding(),), routing)
     return jax.tree.map(lambda a: _shaped_like(axes, a, x, (len(x), config.top_k)), routes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def router_stats_on_mesh(
+    axes: MeshAxes,
+    config: MoEConfig,
+    routing: dict[str, jax.Array],
+    x: jax.Array,
+    mask: jax.Array | None,
+    index: jax.Array | None,
+) -> RouterStats:
+    """As `router_stats`: each device sums over its own tokens."""
+    mask = jnp.ones(x.shape[:-1], bool) if mask is None else mask
+    if mask.size == 0:  # `shard_map` cannot split nothing.
+        x, mask = jnp.zeros((1, config.hidden_size), x.dtype), jnp.zeros(1, bool)
+
+    def one(tokens: tuple[jax.Array, jax.Array], routing: Any, index: Any) -> Sums:
+        sums = router_sums(config, routing_at(routing, index)[0], *tokens)
+        return jax.tree.map(lambda total: total[None], sums)
+
+    sums = _over_tokens(axes, one, (x, _column(mask)), (axes.sharding(),) * 2, routing, index)
+    return from_sums(jax.tree.map(lambda each: each.sum(axis=0, dtype=each.dtype), sums))
+
+
+def _column(mask: jax.Array | None) -> jax.Array | None:
+    return None if mask is None else mask[..., None].astype(bool)
 
 
 def _over_tokens(
@@ -137,16 +165,12 @@ def _shaped_like(
     return jax.lax.reshape(rows, shape, out_sharding=typed)
 
 
-def _without_padding(
-    axes: MeshAxes, layer: Layer, rows: jax.Array, routes: Routes | None, count: int
-) -> Routes:
-    """Routes on which rows past the batch's `count` use no expert, and so fetch no weights."""
-    config = layer.config
-    routes = routes or choose_experts(config, layer.routing, _checks.at_most_float32(rows))
-    ids, weights = clean_routes(*routes, config.num_experts)
-    first = jax.lax.axis_index(axes.data + axes.expert) * len(rows)
-    real = first + jnp.arange(len(rows), dtype=jnp.int32) < count
-    return jnp.where(real[:, None], ids, -1), weights
+def _real_rows(axes: MeshAxes, rows: int, count: int) -> jax.Array | None:
+    """Which of this device's `rows` lie within the batch's `count`, unless all devices' do."""
+    if count == rows * axes.size(axes.data + axes.expert):
+        return None
+    first = jax.lax.axis_index(axes.data + axes.expert) * rows
+    return first + jnp.arange(rows, dtype=jnp.int32)[:, None] < count
 
 
 def _run_experts(

@@ -17,6 +17,7 @@ from jmoe.backends.selection import Selection
 from jmoe.backends.weights import QuantizedWeights, dequantize
 from jmoe.formats.packed import PackedWeights, portable_shapes
 from jmoe.formats.quantize import check_quantized, quantize_matrix
+from jmoe.formats.rounding import round_stack
 from jmoe.formats.spec import Format
 from jmoe.formats.stacking import is_traced
 from jmoe.layers.sharding.cut import Cut
@@ -118,6 +119,22 @@ def requantize(
         for expert, (finite, in_range) in enumerate(np.asarray(verdicts)):
             check_quantized(finite, in_range, format, f"expert {expert}")
     return shares
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def round_floats(
+    cut: Cut, name: str, format: Format, method: str, stacked: bool, values: jax.Array
+) -> jax.Array:
+    """As `round_stack` on one device, for floats that are logical, or if `stacked` in shares."""
+
+    def expert(matrix: jax.Array) -> jax.Array:
+        if not cut.axes.tensor:
+            return round_stack(matrix[None], format, method)[0]
+        (take,) = cut.width_takes(name)  # A scale may depend on the whole width.
+        return take.own_part(round_stack(take.whole(matrix[None]), format, method))[0]
+
+    sharding = shardings(cut, name, values, stacked=stacked)
+    return cut.axes.on_each(functools.partial(jax.lax.map, expert), sharding, sharding)(values)
 
 
 def is_abstract(tree: Any) -> bool:

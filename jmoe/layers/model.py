@@ -1,0 +1,89 @@
+"""Changing every layer inside a Flax NNX model."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jmoe.backends.selection import BackendChoice
+from jmoe.layers.config import LayerFormat
+from jmoe.layers.stack import MoEStack
+from jmoe.layers.state import LayerState
+
+Model = TypeVar("Model")
+
+
+def quantize_model(
+    model: Model,
+    format: LayerFormat,
+    *,
+    filter: nnx.filterlib.Filter = ...,
+    method: str = "search",
+    backend: BackendChoice = None,
+    trainable: bool = False,
+) -> Model:
+    """Quantizes the experts of every `jmoe.MoE` and stack in `model`, in place, and returns it.
+
+    `filter` is as in `update_layers`, and the other arguments are those of `MoE.quantize`. To keep
+    the original too, pass `nnx.clone(model)`, which copies no array.
+    """
+
+    def quantize(layer: LayerState) -> LayerState:
+        return layer.quantize(format, method=method, backend=backend, trainable=trainable)
+
+    return update_layers(model, quantize, filter=filter)
+
+
+def update_layers(
+    model: Model, change: Callable[[Any], Any], *, filter: nnx.filterlib.Filter = ...
+) -> Model:
+    """Applies `change` to every `jmoe.MoE` and stack in `model`, in place, and returns it.
+
+    If it fails for any layer, none is changed. A layer that is used twice is changed once, and one
+    that `nnx.vmap` made is changed a slice at a time.
+
+    Args:
+        model: Any NNX module, or a list or dictionary of them.
+        change: Such as `lambda layer: layer.portable()`. A layer takes over the result's weights,
+            config and preparation. Its router stays the same variable.
+        filter: Which layers: an NNX filter, such as `nnx.PathContains("decoder")` or a function
+            of `(path, layer)`.
+    """
+    found = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, LayerState)}
+    if not found:
+        raise ValueError(f"model is a {type(model).__name__} that holds no jmoe.MoE")
+    wanted = nnx.filterlib.to_predicate(filter)
+    chosen = {path: layer for path, layer in found.items() if wanted(path, layer)}
+    if not chosen:
+        raise ValueError(
+            f"filter is {filter!r}, and matches none of the {len(found)} layers; the first has "
+            f"the path {next(iter(found))}"
+        )
+    changed = {}
+    for path, layer in chosen.items():
+        try:
+            changed[path] = _changed(layer, change)
+        except Exception as error:
+            error.add_note(f"in the layer at {path}; the model is unchanged")
+            raise
+    for path, layer in chosen.items():
+        layer._hold(changed[path].config, changed[path]._parts)
+        for name, value in changed[path]._routing().items():
+            getattr(layer, name).set_value(value)
+    return model
+
+
+def _changed(layer: LayerState, change: Callable[[Any], Any]) -> LayerState:
+    router = layer._routing()["router"]
+    if router.ndim > 2 + isinstance(layer, MoEStack):
+        slices = (jax.tree.map(lambda a, i=i: a[i], layer) for i in range(len(router)))
+        return jax.tree.map(lambda *a: jnp.stack(a), *(_changed(one, change) for one in slices))
+    result = change(layer)
+    if not isinstance(result, LayerState):
+        raise TypeError(f"change returned a {type(result).__name__}; it should return a layer")
+    before, after = (jax.tree.map(jnp.shape, one._routing()) for one in (layer, result))
+    if before != after:
+        raise ValueError(f"change returned a layer that routes by {after}; it should be {before}")
+    return result

@@ -1,0 +1,87 @@
+"""What a router does with a batch: the load on each expert, and the losses that steer it."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jmoe import _checks
+from jmoe.layers.config import MoEConfig
+from jmoe.layers.forward import logits_of, routing_at
+from jmoe.routing import route
+
+#: Over some tokens: their number, and their sums of choices `[E]`, probabilities `[E]` and z loss.
+Sums = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RouterStats:
+    """Of one batch, less its padding. With no tokens, all are zero.
+
+    Attributes:
+        tokens_per_expert: int32 `[E]`: how many tokens chose each expert.
+        load_balancing_loss: `E * sum(f * p)`, where `f` is each expert's share of the choices and
+            `p` its mean probability. It is 1 when either is uniform.
+        z_loss: The mean over tokens of `logsumexp(logits) ** 2`.
+    """
+
+    tokens_per_expert: jax.Array
+    load_balancing_loss: jax.Array
+    z_loss: jax.Array
+
+
+def tokens_per_expert(expert_ids: ArrayLike, num_experts: int) -> jax.Array:
+    """int32 `[E]`: how often each expert is among the ids. Ids outside `[0, E)` count for none."""
+    _checks.check_count("num_experts", num_experts)
+    return _count(_checks.integer_array("expert_ids", expert_ids), int(num_experts))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _count(ids: jax.Array, experts: int) -> jax.Array:
+    # A comparison fuses into its sum, where a TPU would run a scatter one element at a time.
+    every = jnp.arange(experts, dtype=jnp.int32).reshape(*[1] * ids.ndim, experts)
+    return jnp.sum(ids[..., None] == every, axis=range(ids.ndim), dtype=jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def router_stats(
+    config: MoEConfig,
+    routing: dict[str, jax.Array],
+    x: jax.Array,
+    mask: jax.Array | None,
+    index: jax.Array | None,
+) -> RouterStats:
+    """Of `[..., H]` tokens, in layer `index` if any."""
+    rows = x.reshape(-1, config.hidden_size)
+    real = jnp.ones((rows.shape[0], 1), bool) if mask is None else mask.reshape(-1, 1).astype(bool)
+    return from_sums(router_sums(config, routing_at(routing, index)[0], rows, real))
+
+
+def router_sums(
+    config: MoEConfig, routing: dict[str, jax.Array], rows: jax.Array, real: jax.Array
+) -> Sums:
+    """Over those of the `[T, H]` rows that are `real` `[T, 1]`."""
+    logits = logits_of(routing, jnp.where(real, _checks.at_most_float32(rows), 0))
+    ids, _ = route(logits, config.routing, config.top_k, routing.get("selection_bias"))
+    # Sigmoid scores are divided by their sum, in logarithms since all of them may underflow.
+    scores = jax.nn.log_sigmoid(logits) if config.routing.score == "sigmoid" else logits
+    return (
+        real.sum(dtype=jnp.int32),
+        _count(jnp.where(real, ids.astype(jnp.int32), -1), config.num_experts),
+        jnp.where(real, jax.nn.softmax(scores), 0).sum(axis=0),
+        jnp.where(real, jnp.square(jax.nn.logsumexp(logits, axis=1, keepdims=True)), 0).sum(),
+    )
+
+
+def from_sums(sums: Sums) -> RouterStats:
+    tokens, choices, probabilities, z = sums
+    tokens, load = jnp.maximum(tokens, 1).astype(jnp.float32), choices.astype(jnp.float32)
+    shares = load / jnp.maximum(load.sum(), 1)
+    return RouterStats(
+        tokens_per_expert=choices,
+        load_balancing_loss=len(shares) * (shares * probabilities).sum() / tokens,
+        z_loss=z / tokens,
+    )
