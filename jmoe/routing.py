@@ -144,7 +144,7 @@ def route(
         weights = _checks.float_array("the routing function's weights", weights)
         for name, array in (("ids", ids), ("weights", weights)):
             name = f"the routing function's array of {name}"
-            _checks.check_shape(name, array.shape, tokens=len(logits), top_k=top_k)
+            _checks.check_shape(name, array.shape, tokens=logits.shape[0], top_k=top_k)
     weights = weights.astype(jnp.float32)
     return ids, weights if routing.scale == 1 else weights * routing.scale
 
