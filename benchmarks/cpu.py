@@ -133,7 +133,7 @@ def measure(
         contenders += [ours("int4", int4, tokens), Contender("ragged_dot", tokens, int4, ragged)]
     first = race(contenders, min(rounds, 3), burst)
 
-    qmoe = cpu_peers.onnx_runtime(int4.router, int4.weights, config.top_k)
+    qmoe = cpu_peers.onnx_runtime(int4.layer())
     subjects = {"int4": int4} | {format: Subject(config, format) for format in formats}
     contenders = []
     for tokens in TOKENS:

@@ -1,5 +1,6 @@
 """Quantized Mixture-of-Experts for JAX."""
 
+from jmoe import export
 from jmoe.activation import Activation
 from jmoe.backends.matmul import grouped_matmul
 from jmoe.backends.weights import QuantizedWeights, dequantize, quantize
@@ -22,6 +23,7 @@ __all__ = [
     "SharedExpert",
     "SparseMixer",
     "dequantize",
+    "export",
     "grouped_matmul",
     "load_layer",
     "load_layers",

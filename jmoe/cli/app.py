@@ -15,6 +15,7 @@ from jmoe.cli import console
 from jmoe.cli.backends import backends
 from jmoe.cli.bench import bench
 from jmoe.cli.eval import eval
+from jmoe.cli.export import export
 from jmoe.cli.generate import generate
 from jmoe.cli.inspect import inspect
 from jmoe.cli.quantize import quantize
@@ -23,7 +24,7 @@ from jmoe.cli.tune import tune
 from jmoe.cli.verify import verify
 from jmoe.formats.spec import FAMILIES
 
-COMMANDS = (generate, eval, bench, backends, verify, inspect, quantize, tune, serve)
+COMMANDS = (generate, eval, bench, backends, verify, inspect, quantize, export, tune, serve)
 
 #: Options that take several values in a row, and what such a value looks like.
 _LISTS = {

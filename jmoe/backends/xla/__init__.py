@@ -53,7 +53,7 @@ class XlaBackend:
     ) -> jax.Array:
         """`[M, K]` to `[M, N]`: a one-layer expert, with each row routed to its own group."""
         count = len(groups.bounds) - 1
-        rows = jnp.arange(len(x), dtype=jnp.int32)
+        rows = jnp.arange(x.shape[0], dtype=jnp.int32)
         passed = count_up_to(groups.bounds, rows)
         ids = jnp.where(passed > 0, passed - 1, count)
 

@@ -1,4 +1,9 @@
-"""The three ways to walk over routed rows, and the choice among them."""
+"""The three ways to walk over routed rows, and the choice among them.
+
+In an exported program the number of tokens may be symbolic. Tiles then keep fixed sizes, as JAX
+takes minutes to reason about sizes that are nested quotients. The program holds a form for each
+range of tokens, under `lax.cond`, and XLA drops all but one when it compiles for an input.
+"""
 
 import dataclasses
 import functools
@@ -8,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.export import is_symbolic_dim
 
-from jmoe.backends.protocol import Context
+from jmoe.backends.protocol import Context, Target
 from jmoe.backends.xla.matmul import Product, can_stream, expanded_product, streamed_product
 from jmoe.backends.xla.portable import window
 from jmoe.formats.packed import PackedWeights
@@ -22,6 +28,9 @@ SMALL_MATRIX = 2**16
 # How many weights of a projection are held expanded: what fits a CPU's cache, or fills a GPU.
 CPU_PANEL = 2**21
 ACCELERATOR_PANEL = 2**24
+
+#: The target of a program that is exported for several platforms, and has the forms of each.
+ANY_PLATFORM = Target(name="any", platform="any", generic=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,23 +58,66 @@ class Work:
         return -(-self.ids.size // self.groups)
 
     @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic_dim(self.ids.size)
+
+    @property
     def matrix_size(self) -> int:
         return max(weights.k * weights.n for weights in self.projections)
 
 
-def choose_form(work: Work, context: Context) -> Callable[[Work, Context], jax.Array]:
+Form = Callable[[Work, Context], jax.Array]
+
+
+def choose_form(work: Work, context: Context) -> Form:
     """The form that computes `work` fastest. Each gives the same float32 `[T, width]`."""
-    if context.target.platform != "cpu":
-        return batched
+    if context.target == ANY_PLATFORM:
+        return _by_platform
+    return _cpu_form(work) if context.target.platform == "cpu" else _accelerator_form(work)
+
+
+def _by_platform(work: Work, context: Context) -> jax.Array:
+    return lax.platform_dependent(
+        cpu=lambda: _cpu_form(work)(work, context),
+        default=lambda: _accelerator_form(work)(work, context),
+    )
+
+
+def _cpu_form(work: Work) -> Form:
+    form: Form = prefill
+    if work.is_symbolic:
+        form = functools.partial(prefill, unit=128)
+        for unit in (64, 32, 16, 8):
+            form = _up_to(2 * unit, functools.partial(prefill, unit=unit), form, work)
+    if not all(map(can_stream, work.projections)):
+        return form
     kind = "integer" if all(w.format.is_integer for w in work.projections) else "float"
-    if work.mean_rows <= DECODE_ROWS[kind] and all(map(can_stream, work.projections)):
-        return decode
-    return prefill
+    return _up_to(DECODE_ROWS[kind], decode, form, work)
+
+
+def _accelerator_form(work: Work) -> Form:
+    if not work.is_symbolic:
+        return batched
+    form: Form = functools.partial(batched, height=512)
+    for rows, height in ((256, 128), (64, 32), (16, 8), (1, 1)):
+        form = _up_to(rows, functools.partial(batched, height=height), form, work)
+    return form
+
+
+def _up_to(mean_rows: int, few: Form, many: Form, work: Work) -> Form:
+    """One form for up to so many rows an expert, and another for more."""
+    if not work.is_symbolic:
+        return few if work.mean_rows <= mean_rows else many
+    return lambda work, context: lax.cond(
+        jnp.asarray(work.ids.size) <= mean_rows * work.groups,
+        lambda: few(work, context),
+        lambda: many(work, context),
+    )
 
 
 def decode(work: Work, context: Context) -> jax.Array:
     """For few rows on a CPU: streams each pair's codes, about eight pairs in one fused loop."""
-    steps, batch = _split(work.ids.size, 8)
+    steps, batch = _split(work.ids.shape[1] if work.is_symbolic else work.ids.size, 8)
     unroll = 32 if work.matrix_size >= SMALL_MATRIX else 1
     product = functools.partial(streamed_product, unroll=unroll)
 
@@ -75,19 +127,19 @@ def decode(work: Work, context: Context) -> jax.Array:
     def step(pairs: jax.Array, groups: jax.Array) -> tuple[jax.Array, jax.Array]:
         return groups < work.groups, jax.vmap(one_pair)(pairs, groups)
 
-    if steps > 1:
+    if work.is_symbolic or steps > 1:
         return _walk(work, batch, step)
     done, rows = step(jnp.arange(batch, dtype=jnp.int32), work.ids.ravel())
     return jnp.where(done[:, None], rows, 0).reshape(*work.ids.shape, work.width).sum(axis=1)
 
 
-def prefill(work: Work, context: Context) -> jax.Array:
+def prefill(work: Work, context: Context, unit: int | None = None) -> jax.Array:
     """For many rows on a CPU: expands an expert for each tile of its rows.
 
-    Each tile is computed at the lowest of four heights that holds its rows.
+    Each tile is computed at the lowest of four heights, multiples of `unit`, that holds its rows.
     """
-    unit = min(_round_up(-(-work.mean_rows // 2), 8), 128)
-    tallest = min(4 * unit, _round_up(work.ids.size, unit))
+    unit = unit or min(_round_up(-(-work.mean_rows // 2), 8), 128)
+    tallest = 4 * unit if work.is_symbolic else min(4 * unit, _round_up(work.ids.size, unit))
     heights = range(unit if work.matrix_size >= SMALL_MATRIX else tallest, tallest + 1, unit)
     product = functools.partial(
         expanded_product, dtype=_dot_dtype(context), panel_size=CPU_PANEL, on_cpu=True
@@ -128,22 +180,28 @@ def _walk(
     return lax.while_loop(lambda carry: groups[carry[0]] < work.groups, add, start)[1]
 
 
-def batched(work: Work, context: Context) -> jax.Array:
+def batched(work: Work, context: Context, height: int | None = None) -> jax.Array:
     """For accelerators: batched dots over as many equal tiles as any routing could need.
 
     No trip count depends on the data, so the device never waits for the host, and no sum depends
     on the order of atomic additions.
     """
     total = work.ids.size
-    height = 1 if work.mean_rows == 1 else min(_round_up(work.mean_rows, 8), 512)
+    height = height or (1 if work.mean_rows == 1 else min(_round_up(work.mean_rows, 8), 512))
     # Only the last tile of a group is partly filled.
-    most_tiles = (total + min(work.groups, total) * (height - 1)) // height
-    steps, batch = _split(most_tiles, min(max(ACCELERATOR_PANEL // work.matrix_size, 1), 16))
+    spare = (work.groups if work.is_symbolic else min(work.groups, total)) * (height - 1)
+    batch = min(max(ACCELERATOR_PANEL // work.matrix_size, 1), 8 if work.is_symbolic else 16)
+    if work.is_symbolic:
+        steps = (total + spare - 1) // (height * batch) + 1
+    else:
+        steps, batch = _split((total + spare) // height, batch)
     product = functools.partial(
         expanded_product, dtype=_dot_dtype(context), panel_size=ACCELERATOR_PANEL, on_cpu=False
     )
     pairs, groups = _tiles(work, steps * batch, height)
-    rows = lax.map(lambda at: work.apply(at[0], at[1], product), (pairs, groups), batch_size=batch)
+    apply = jax.vmap(lambda pairs, group: work.apply(pairs, group, product))
+    batches = pairs.reshape(steps, batch, height), groups.reshape(steps, batch)
+    rows = lax.map(lambda batch: apply(*batch), batches)
     places = jnp.arange(pairs.size, dtype=jnp.int32)
     place_of = jnp.full(total, pairs.size, jnp.int32).at[pairs.ravel()].set(places, mode="drop")
     rows = rows.reshape(pairs.size, work.width)
@@ -169,13 +227,14 @@ def _tiles(work: Work, count: int, height: int) -> tuple[jax.Array, jax.Array]:
 
 def count_up_to(values: jax.Array, limits: jax.Array) -> jax.Array:
     """How many of the sorted `values` are at most each limit, in one fused pass."""
-    return jnp.searchsorted(values, limits, side="right", method="compare_all")
+    # `searchsorted` with `compare_all`, which takes no symbolic length.
+    return jax.vmap(lambda value: value <= limits)(values).sum(axis=0, dtype=jnp.int32)
 
 
 def _sort(work: Work, padding: int = 0) -> Sequence[jax.Array]:
     """The groups of all pairs in rising order, and those pairs; then `padding` with no group."""
     groups = jnp.pad(work.ids.ravel(), (0, padding), constant_values=work.groups)
-    return lax.sort((groups, jnp.arange(len(groups), dtype=jnp.int32)))
+    return lax.sort((groups, jnp.arange(groups.size, dtype=jnp.int32)))
 
 
 def _dot_dtype(context: Context) -> np.dtype:

@@ -1,0 +1,99 @@
+"""The operator's names, and what of a layer it can express."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from jmoe import _checks
+from jmoe.formats.spec import Format
+from jmoe.layers.config import MoEConfig, projection_shapes
+
+DOMAIN, OPERATOR = "com.microsoft", "QMoE"
+#: The inputs, in order. Those that follow are for FP4 and FP8 weights.
+INPUTS = (
+    "input", "router_probs",
+    "fc1_experts_weights", "fc1_scales", "fc1_experts_bias",
+    "fc2_experts_weights", "fc2_scales", "fc2_experts_bias",
+    "fc3_experts_weights", "fc3_scales", "fc3_experts_bias",
+    "fc1_zero_points", "fc2_zero_points", "fc3_zero_points",
+    "router_weights",
+)  # fmt: skip
+#: `activation_type` by jmoe's function, for experts with a gate and for those without.
+GATED = {"silu": "swiglu", "gelu_tanh": "geglu"}
+PLAIN = {"silu": "silu", "gelu_tanh": "gelu", "relu": "relu", "relu2": "relu2"}
+#: Under this key, a node's metadata holds the formats and types that its layer had.
+STORED_AS = "jmoe.stored_as"
+
+_SMALLEST_BLOCK = 16
+
+
+def block_size(
+    config: MoEConfig, formats: Mapping[str, Format], wanted: int | None = None
+) -> int | None:
+    """The one wanted, else the largest that repeating scales can give; None for whole channels.
+
+    A node has one block size. It is a power of two, and divides the inputs of every projection.
+    """
+    shapes = projection_shapes(config, config.intermediate_size)
+    sizes = {(formats[name].block_shape(k, n)[0], k) for name, (k, n) in shapes.items()}
+    common = math.gcd(*(size for pair in sizes for size in pair))
+    largest = common & -common
+    if wanted is None:
+        return None if all(block == k for block, k in sizes) else largest
+    _checks.check_count("block_size", wanted)
+    if wanted < _SMALLEST_BLOCK or largest % wanted:
+        raise ValueError(
+            f"block_size is {wanted}; it should be a power of two of at least {_SMALLEST_BLOCK} "
+            f"that divides this layer's blocks and widths, which have {common} in common"
+        )
+    return int(wanted)
+
+
+def check_expressible(config: MoEConfig, formats: Mapping[str, Format]) -> None:
+    """Raises with everything in such a layer that a node cannot compute."""
+    if obstacles := [*_in_config(config), *_in_formats(config, formats)]:
+        raise ValueError(
+            f"{DOMAIN}.{OPERATOR} cannot express {'; '.join(dict.fromkeys(obstacles))}. "
+            "A StableHLO export takes any layer"
+        )
+
+
+def _in_config(config: MoEConfig) -> Iterator[str]:
+    routing, activation = config.routing, config.activation
+    gate = "with" if config.gated else "without"
+    obstacles = {
+        "a shared expert": config.shared_expert,
+        "FP8 activations (activation_format)": config.activation_format,
+        "a routing function": routing.function,
+        "a group limit": routing.group_limit,
+        f"a routed scale of {routing.scale}": routing.scale != 1,
+        "routing weights on the input (weight_on_input)": routing.weight_on_input,
+        f"{activation.function} {gate} a gate": (
+            activation.function not in (GATED if config.gated else PLAIN)
+        ),
+        "an alpha, beta or limit outside SwiGLU": (
+            not (config.gated and activation.function == "silu")
+            and (activation.alpha != 1 or activation.beta or activation.limit)
+        ),
+    }
+    return (name for name, present in obstacles.items() if present)
+
+
+def _in_formats(config: MoEConfig, formats: Mapping[str, Format]) -> Iterator[str]:
+    if others := [str(format) for format in formats.values() if not format.is_integer]:
+        names = " and ".join(dict.fromkeys(others))
+        yield f"{names} experts as integers (quantize them to int2, int4 or int8)"
+        return
+    for name, (k, _) in projection_shapes(config, config.intermediate_size).items():
+        if formats[name].permuted:
+            yield f"the input permutation of {formats[name]}"
+        if k * formats[name].bits % 8:
+            yield f"rows of {k} {formats[name].element} codes, which end within a byte"
+    if (block_size(config, formats) or _SMALLEST_BLOCK) < _SMALLEST_BLOCK:
+        yield (
+            f"the blocks of {' and '.join(dict.fromkeys(map(str, formats.values())))} at widths "
+            f"{config.hidden_size} and {config.intermediate_size}, which should all be multiples "
+            f"of {_SMALLEST_BLOCK}"
+        )
+    if config.gated and config.activation.function == "gelu_tanh":
+        if formats["gate"].bits != formats["up"].bits:
+            yield "GeGLU with gate and up of different widths"
