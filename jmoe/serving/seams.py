@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import inspect
+import logging
 import os
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -74,3 +75,9 @@ def wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
 
     wrapper.without_jmoe = original  # type: ignore[attr-defined]
     setattr(owner, name, wrapper)
+
+
+@functools.cache
+def log_once(logger: logging.Logger, level: int, message: str) -> None:
+    """A seam is traced for each layer and each batch size, with the same selection."""
+    logger.log(level, "%s", message)

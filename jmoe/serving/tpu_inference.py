@@ -15,7 +15,7 @@ from jmoe.backends.first_use import choose_checked
 from jmoe.backends.protocol import Context, Groups
 from jmoe.backends.targets import parse_target, target_of
 from jmoe.backends.weights import problem_of
-from jmoe.serving.seams import Stack, wrap
+from jmoe.serving.seams import Stack, log_once, wrap
 
 SWITCH = "JMOE_TPU_INFERENCE"
 STACK = Stack(
@@ -82,7 +82,7 @@ def _grouped_matmul(
         problem = problem_of([weights], jnp.bfloat16 if lhs.dtype == jnp.bfloat16 else jnp.float32)
         selection = choose_checked(problem, target, tpu_plain.BACKEND, bool(interpret))
     except ValueError as reasons:
-        _log_once(logging.WARNING, f"jmoe leaves {subject} to tpu-inference: {reasons}")
+        log_once(logger, logging.WARNING, f"jmoe leaves {subject} to tpu-inference: {reasons}")
         return original(
             lhs,
             rhs,
@@ -93,7 +93,7 @@ def _grouped_matmul(
             fuse_act,
             preferred_element_type,
         )
-    _log_once(logging.INFO, f"jmoe multiplies by {subject}:\n{selection}")
+    log_once(logger, logging.INFO, f"jmoe multiplies by {subject}:\n{selection}")
 
     bounds = jnp.cumulative_sum(group_sizes, dtype=jnp.int32, include_initial=True)
     bounds = jax.lax.dynamic_slice_in_dim(bounds, group_offset[0], len(rhs) + 1)
@@ -106,8 +106,3 @@ def _grouped_matmul(
         None if rhs_bias is None else rhs_bias.astype(jnp.float32),
         _ACTIVATIONS[fuse_act] if fuse_act else None,
     )
-
-
-@functools.cache
-def _log_once(level: int, message: str) -> None:
-    logger.log(level, "%s", message)

@@ -1,0 +1,177 @@
+"""MaxText: its `RoutedMoE` keeps its parameters, router and losses, and jmoe runs its experts."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmoe.activation import Activation
+from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
+from jmoe.layers.moe import MoE
+from jmoe.routing import Routing
+from jmoe.serving.seams import Stack, log_once, wrap
+
+__all__ = ["install"]
+
+STACK = Stack(
+    package="maxtext",
+    version="0.2.7",
+    seams={
+        "maxtext.layers.moe:RoutedMoE.sparse_matmul": (
+            "self, inputs, gate_logits, pre_bias_logits, w0_kernel, w1_kernel, wo_kernel, w0_bias, "
+            "w1_bias, wo_bias, input_ids, forced_routed_experts, token_mask, "
+            "moe_qwag_weight_amax, fold_expert_scale"
+        ),
+        "maxtext.layers.moe:RoutedMoE.get_topk": (
+            "self, gate_logits, pre_bias_logits, rngs, input_ids, forced_routed_experts, "
+            "per_expert_scale, token_mask, fold_expert_scale"
+        ),
+    },
+)
+
+_FUNCTIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu_tanh", "relu": "relu"}
+_CLAMPED_BLOCKS = ("DEEPSEEK", "DEEPSEEK4", "DEEPSEEK41", "HY4", "GLM5")
+# These go round the seam, or change the form of what passes through it.
+_REFUSED = (
+    "quantization", "te_moe_block", "defer_small_all_reduces", "moe_flat_fsdp_weights",
+    "moe_unsliced_prefused_wi", "moe_use_fused_gmm3d",
+)  # fmt: skip
+
+logger = logging.getLogger(__name__)
+
+
+def install(*, quantize: LayerFormat | None = None) -> None:
+    """Makes every `RoutedMoE` that is traced from now on compute its experts with jmoe.
+
+    Args:
+        quantize: Rounds the experts to this format at each step, and passes gradients straight
+            through to the float parameters: quantization-aware training.
+    """
+    if quantize is not None:
+        any_layer = MoEConfig(hidden_size=1, intermediate_size=1, num_experts=1, top_k=1)
+        quantize = projection_formats(any_layer, quantize)
+    STACK.check()
+    from maxtext.layers.moe import RoutedMoE
+
+    wrap(RoutedMoE, "__call__", _checked_call)
+    wrap(RoutedMoE, "sparse_matmul", functools.partial(_sparse_matmul, quantize))
+
+
+def _checked_call(original: Callable[..., Any], moe: Any, *args: Any, **kwargs: Any) -> Any:
+    if reasons := list(_objections(moe)):
+        raise ValueError(f"jmoe cannot compute this RoutedMoE: {'; '.join(reasons)}")
+    return original(moe, *args, **kwargs)
+
+
+def _objections(moe: Any) -> Iterator[str]:
+    config = moe.config
+    if not config.sparse_matmul:
+        yield "sparse_matmul is off"
+    if config.attention.startswith("vllm"):
+        yield f"attention is {config.attention}, with which tpu-inference computes the experts"
+    yield from (f"{name} is set" for name in _REFUSED if getattr(config, name))
+    if _activation(moe) is None:
+        yield f"it has no activation for mlp_activations={list(config.mlp_activations)}"
+    for axis in ("stage", "diloco"):  # MaxText maps the whole layer over these.
+        if moe.mesh.shape.get(axis, 1) > 1:
+            yield f"the mesh axis {axis!r} has size {moe.mesh.shape[axis]}"
+
+
+def _activation(moe: Any) -> Activation | None:
+    block, limit = moe.config.decoder_block.name, moe.config.mlp_activations_limit
+    gate, *up = moe.config.mlp_activations
+    if block == "GPT_OSS":
+        return Activation(alpha=1.702, beta=1, limit=limit) if gate == "sigmoid" else None
+    if gate not in _FUNCTIONS or up not in ([], ["linear"]):
+        return None
+    clamped = block in _CLAMPED_BLOCKS and limit > 0
+    return Activation(function=_FUNCTIONS[gate], limit=limit if clamped else None)
+
+
+def _sparse_matmul(
+    quantize: LayerFormat | None,
+    original: Callable[..., Any],
+    moe: Any,
+    inputs: jax.Array,
+    gate_logits: jax.Array,
+    pre_bias_logits: jax.Array | None,
+    *arrays: jax.Array | None,
+    input_ids: jax.Array | None = None,
+    forced_routed_experts: jax.Array | None = None,
+    token_mask: jax.Array | None = None,
+    moe_qwag_weight_amax: Any = None,
+    fold_expert_scale: bool = False,
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """On global arrays: the output, the load-balancing loss and the update of the routing bias."""
+    weights, ids = moe.get_topk(
+        gate_logits,
+        pre_bias_logits,
+        moe.rngs,
+        input_ids,
+        forced_routed_experts,
+        token_mask=token_mask,
+        fold_expert_scale=fold_expert_scale,
+    )
+    layer = _layer(moe, arrays)
+    if quantize is not None:
+        layer = layer.quantize(quantize, trainable=True)
+    log_once(logger, logging.INFO, f"jmoe computes the experts of RoutedMoE:\n{layer.selection}")
+    if layer.config.routing.weight_on_input:
+        weights = jax.nn.sigmoid(weights.astype(jnp.float32))
+    # Unlike `run_experts`, this takes tokens of any shape, and so keeps their sharding.
+    y = layer._forward(inputs, None, (ids, weights)).astype(moe.dtype)
+    scores = gate_logits if pre_bias_logits is None else pre_bias_logits
+    return y, _balance_loss(moe, ids, scores, token_mask), _bias_update(moe, ids)
+
+
+def _layer(moe: Any, arrays: tuple[Any, ...]) -> MoE:
+    names = "gate", "up", "down", "gate_bias", "up_bias", "down_bias"
+    (experts, hidden, width), activation = arrays[0].shape, _activation(moe)
+    assert activation
+    config = MoEConfig(
+        hidden_size=hidden,
+        intermediate_size=width,
+        num_experts=experts,
+        top_k=moe.num_experts_per_tok,
+        routing=Routing(weight_on_input=moe.config.decoder_block.name == "LLAMA4"),
+        activation=activation,
+        dtype=jnp.bfloat16 if jnp.dtype(moe.dtype) == jnp.bfloat16 else jnp.float32,
+    )
+    over = moe._expert_parallelism_name
+    expert = (over,) if isinstance(over, str) else over
+    tensor = tuple(name for name in moe.mesh.shape if name == "tensor" and name not in expert)
+    data = tuple(name for name in moe.mesh.shape if name not in expert + tensor)
+    return MoE.from_weights(
+        config,
+        router=jnp.zeros((hidden, experts)),  # MaxText routes.
+        **dict(zip(names, arrays, strict=True)),
+        mesh=moe.mesh,
+        mesh_axes={"data": data, "expert": expert, "tensor": tensor},
+    )
+
+
+def _balance_loss(
+    moe: Any, ids: jax.Array, scores: jax.Array, mask: jax.Array | None
+) -> jax.Array | None:
+    from maxtext.layers.moe import uses_megatron_seq_aux_loss
+
+    if moe.config.load_balance_loss_weight <= 0 or moe.is_hash_routing:
+        return None
+    if uses_megatron_seq_aux_loss(moe.config):
+        return moe.megatron_seq_aux_loss(scores, token_mask=mask)
+    probabilities = jax.nn.softmax(scores.astype(jnp.float32)).astype(moe.dtype)
+    return moe.load_balance_loss(ids, probabilities, token_mask=mask)
+
+
+def _bias_update(moe: Any, ids: jax.Array) -> jax.Array | None:
+    from maxtext.layers.moe import calculate_load_balance_updates
+
+    config = moe.config
+    if not moe.should_update_load_balance():
+        return None
+    counts = config.gradient_accumulation_steps > 1  # Its trainer then takes one sign for them all.
+    rate = config.routed_bias_update_rate
+    return calculate_load_balance_updates(ids, config.num_experts, rate, return_counts=counts)

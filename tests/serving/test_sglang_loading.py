@@ -1,0 +1,109 @@
+"""What sglang-jax's own `ModelRunner` holds once it has loaded a model with the adapter."""
+
+import gc
+import json
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from qwen3_reference import SIZES, Reference, with_experts_in
+from safetensors.numpy import save_file
+from serving_support import need, relative_error
+
+from benchmarks.sglang_server import write_checkpoint
+from jmoe.serving import sglang, sglang_weights
+
+need("sglang-jax", "sglang")
+pytestmark = pytest.mark.slow
+
+from sgl_jax.srt.configs.model_config import ModelConfig  # noqa: E402
+from sgl_jax.srt.lora.context_manager import LoraBatchContext  # noqa: E402
+from sgl_jax.srt.model_executor.forward_batch_info import ForwardBatch  # noqa: E402
+from sgl_jax.srt.model_executor.model_runner import ModelRunner  # noqa: E402
+from sgl_jax.srt.server_args import ServerArgs  # noqa: E402
+from sgl_jax.srt.utils.mesh_utils import create_device_mesh  # noqa: E402
+
+rng = np.random.default_rng(0)
+X = rng.standard_normal((8, SIZES["hidden"]), np.float32)
+IDS = rng.integers(SIZES["experts"], size=(8, 2), dtype=np.int32)
+SHARES = rng.random((8, 2), np.float32)
+
+
+@pytest.fixture
+def tensors(tmp_path):
+    return write_checkpoint(tmp_path, **SIZES)
+
+
+def load(folder, quantize, *flags):
+    sglang.install(quantize)
+    fixed = "--device cpu --dtype float32 --max-total-tokens 64 --max-running-requests 1"
+    args = ServerArgs.from_cli(["--model-path", str(folder), *fixed.split(), *flags])
+    mesh = create_device_mesh([1, 1], [1, 1], devices=jax.devices()[:1])
+    return ModelRunner(ModelConfig.from_server_args(args), 0.5, 1, 1, args, mesh)
+
+
+def run_layer(runner, x=X):
+    with jax.set_mesh(runner.mesh):
+        return jax.jit(lambda *a: runner.model.model.layers[1].mlp(*a))(x, SHARES, IDS)
+
+
+def expected(tensors):
+    return Reference(tensors).experts(X, IDS, SHARES, "model.layers.1.mlp")
+
+
+@pytest.mark.parametrize("known_family", [True, False])
+def test_no_float_expert_outlives_loading(tmp_path, tensors, monkeypatch, known_family):
+    if not known_family:  # Then the stack loads floats, and jmoe takes them over.
+        monkeypatch.setattr(sglang_weights, "FAMILIES", {})
+    runner = load(tmp_path, "int4")
+    gc.collect()
+    floats = [a.shape for a in jax.live_arrays() if a.ndim == 3 and a.size >= 8 * 128 * 64]
+    assert floats == []
+    assert relative_error(run_layer(runner), expected(with_experts_in("int4", tensors))) < 1e-5
+
+
+def test_padding_uses_no_expert_and_disturbs_nothing(tmp_path, tensors):
+    runner, real = load(tmp_path, None), np.arange(8) < 5
+    batch = types.SimpleNamespace(out_cache_loc=jnp.where(real, 7, -1))
+    batch.get_token_valid_mask = types.MethodType(ForwardBatch.get_token_valid_mask, batch)
+    with LoraBatchContext.set_batch(batch):
+        y = np.asarray(run_layer(runner, np.where(real[:, None], X, np.nan)))
+    assert relative_error(y[real], expected(tensors)[real]) < 1e-5
+    assert (y[~real] == 0).all()
+
+
+def test_redundant_experts_are_read_in_the_order_of_the_server(tmp_path, tensors, monkeypatch):
+    from sgl_jax.srt.eplb import expert_location
+
+    flags = "--ep-dispatch-algorithm static --ep-num-redundant-experts 2".split()
+    try:
+        runner = load(tmp_path, None, *flags)
+        order = expert_location.get_global_expert_location_metadata().physical_to_logical_map
+    finally:
+        expert_location.set_global_expert_location_metadata(None)
+    held = runner.model.model.layers[1].mlp.jmoe.weights()["down"]
+    names = [f"model.layers.1.mlp.experts.{e}.down_proj.weight" for e in np.asarray(order)[1]]
+    assert len(names) == 10
+    np.testing.assert_array_equal(held, np.stack([tensors[name].T for name in names]))
+
+
+def test_quantized_attention_that_the_stack_cannot_read_is_refused(tmp_path, tensors):
+    scale = {"model.layers.0.self_attn.q_proj.weight_scale": np.ones(1, np.float32)}
+    save_file(tensors | scale, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"0\.self_attn\.q_proj is quantized.*--quantize"):
+        load(tmp_path, None)
+
+
+def test_the_stacks_own_expert_quantization_is_refused(tmp_path, tensors):
+    with pytest.raises(ValueError, match="config quantizes the experts"):
+        load(tmp_path, None, "--quantization-config-path", "int8.yaml")
+
+
+def test_a_dense_model_is_refused(tmp_path, tensors):
+    config = json.loads((tmp_path / "config.json").read_text())
+    dense = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    (tmp_path / "config.json").write_text(json.dumps(config | dense))
+    with pytest.raises(ValueError, match="Qwen3ForCausalLM has no EPMoE"):
+        load(tmp_path, None, "--load-format", "dummy")
