@@ -1,0 +1,122 @@
+"""The layer for Flax Linen models: `from jmoe import linen`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax import nnx, serialization
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from jmoe.backends.weights import QuantizedWeights
+from jmoe.layers import moe
+from jmoe.layers.arrays import checked_arrays
+from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
+from jmoe.layers.experts import BIASES, PROJECTIONS, ExpertSet
+from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
+from jmoe.layers.sharding.shares import ShardedWeights
+from jmoe.layers.state import ROUTING, Notes, Parts
+from jmoe.layers.stats import RouterStats
+
+__all__ = ["MoE", "variables"]
+
+
+class MoE(nn.Module):
+    """`jmoe.MoE` as a Linen module. Its variables are named as the keywords of `from_weights`.
+
+    Floats are in the collection `params`; packed experts and a selection bias are in `frozen`.
+
+    Attributes:
+        config: The sizes and features.
+        format: What `init` quantizes the experts to, and what variables must then hold. With None,
+            `init` draws floats, and the variables may hold any format.
+        method: As in `MoE.quantize`.
+        trainable: Likewise: the variables are floats, and each call rounds them to `format`.
+        mesh: As in `MoE.from_weights`.
+        mesh_axes: Likewise.
+    """
+
+    config: MoEConfig
+    _: dataclasses.KW_ONLY
+    format: LayerFormat | None = None
+    method: str = "search"
+    trainable: bool = False
+    mesh: Mesh | None = None
+    mesh_axes: AxisMapping | None = None
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        """`[..., H]` to `[..., H]`."""
+        return self.layer()(x, mask=mask)
+
+    def router_stats(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> RouterStats:
+        """The tokens per expert, and the load-balancing and z losses."""
+        return self.layer().router_stats(x, mask=mask)
+
+    def layer(self) -> moe.MoE:
+        """The `jmoe.MoE` that these variables make up. Nothing is copied or repacked."""
+        if self.is_initializing() and not self.has_variable("params", "router"):
+            self._initialize()
+        held = {**self.variables.get("params", {}), **self.variables.get("frozen", {})}
+        if "up" not in held:
+            raise ValueError(
+                f"the variables at {self.path} hold no experts; pass the collection 'frozen' "
+                "beside 'params'"
+            )
+        axes = mesh_axes_of(self.mesh, self.mesh_axes)
+        config, arrays = checked_arrays(self.config, held, on_mesh=axes is not None)
+        held = arrays | {name: value for name, value in held.items() if name.endswith(PROJECTIONS)}
+        shared = {name: held.get(f"shared_{name}") for name in PROJECTIONS}
+        parts = Parts(
+            routing={name: held[name] for name in ROUTING if name in held},
+            experts=ExpertSet({n: held.get(n) for n in (*PROJECTIONS, *BIASES)}, shared=False),
+            shared=ExpertSet(shared, shared=True) if config.shared_expert else None,
+            notes=Notes(),
+        )
+        return self._in_format(moe.MoE(config, _parts=parts.spread(config, axes)))
+
+    def _initialize(self) -> None:
+        rngs = nnx.Rngs(params=self.make_rng("params"))
+        layer = moe.MoE(self.config, rngs=rngs, mesh=self.mesh, mesh_axes=self.mesh_axes)
+        if self.format is not None and not self.trainable:
+            layer = layer.quantize(self.format, method=self.method)
+        for collection, arrays in variables(layer).items():
+            for name, value in arrays.items():
+                self.put_variable(collection, name, value)
+
+    def _in_format(self, layer: moe.MoE) -> moe.MoE:
+        if self.format is None:
+            return layer
+        if self.trainable:
+            return layer.quantize(self.format, method=self.method, trainable=True)
+        for name, format in projection_formats(layer.config, self.format).items():
+            if (found := layer.experts.projections()[name].format) != str(format):
+                raise ValueError(f"the variable {name} is {found}; this module's is {format}")
+        return layer
+
+
+def variables(layer: moe.MoE) -> dict[str, dict[str, Any]]:
+    """The Linen variables of a loaded, quantized or trained layer, prepared as it is."""
+    if not isinstance(layer, moe.MoE):
+        raise TypeError(f"layer is a {type(layer).__name__}; it should be a jmoe.MoE")
+    collections: dict[str, dict[str, Any]] = {}
+    for path, variable in nnx.to_flat_state(nnx.state(layer)):
+        collection = "params" if isinstance(variable, nnx.Param) else "frozen"
+        name = "_".join(map(str, path)).removeprefix("experts_")
+        collections.setdefault(collection, {})[name] = variable.get_value()
+    return collections
+
+
+def _to_state(weights: QuantizedWeights) -> dict[str, Any]:
+    return {key.key: leaf for key, leaf in weights.tree_flatten_with_keys()[0]}
+
+
+def _from_state(weights: QuantizedWeights, state: dict[str, Any]) -> QuantizedWeights:
+    keys = list(_to_state(weights))
+    if set(state) != set(keys):
+        raise ValueError(f"the saved weights have the keys {sorted(state)}; these have {keys}")
+    return jax.tree.unflatten(jax.tree.structure(weights), [state[key] for key in keys])
+
+
+for _kind in (QuantizedWeights, ShardedWeights):
+    serialization.register_serialization_state(_kind, _to_state, _from_state)
