@@ -30,6 +30,8 @@ from layer_support import (
 
 import jmoe
 from jmoe.backends import batching
+from jmoe.backends.aot import compile_for
+from jmoe.backends.targets import parse_target
 from jmoe.formats.random import random_weights
 
 X, DY = normal(1, 24, H), normal(2, 24, H)
@@ -229,6 +231,25 @@ def test_the_backward_pass_holds_one_expanded_expert_at_a_time():
     expert = 3 * 4 * QWEN.hidden_size * QWEN.intermediate_size
     memory = backward_program(layer, jmoe.MoE.__call__, 64).memory_analysis()
     assert memory.temp_size_in_bytes < 2 * expert
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "kernel"),
+    [
+        pytest.param("tpu-v6e", "tpu_custom_call", marks=pytest.mark.toolchain("tpu")),
+        pytest.param("cuda-sm90", "mosaic_gpu", marks=pytest.mark.toolchain("cuda")),
+    ],
+)
+def test_a_training_step_compiles_with_the_kernels_and_expands_no_stack(target, kernel):
+    def build():
+        return jmoe.MoE(QWEN, rngs=nnx.Rngs(0)).quantize("int8").prepare(target=target)
+
+    step = nnx.value_and_grad(lambda layer, x: layer(x).sum(), argnums=(0, 1))
+    layer, x = jax.eval_shape(build), jax.ShapeDtypeStruct((64, QWEN.hidden_size), jnp.bfloat16)
+    program = compile_for(parse_target(target), step, layer, x)
+    assert kernel in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < layer.experts.up.get_value().nbytes / 2
 
 
 def test_a_stacks_gradient_is_summed_in_place():
