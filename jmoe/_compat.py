@@ -1,10 +1,15 @@
 """What differs between JAX versions, or reaches below JAX's everyday interface."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src.config import _check_vma
+from jax._src.config import (
+    _check_vma,
+    hlo_source_file_canonicalization_regex,
+    traceback_in_locations_limit,
+)
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -22,6 +27,14 @@ def _lower_only_on(context: Any, x: Any, *, platform: str, message: str) -> list
         if lowered_for != platform:
             raise RuntimeError(message.replace("{platform}", lowered_for))
     return [x]
+
+
+@contextlib.contextmanager
+def without_source_paths() -> Iterator[None]:
+    """Programs lowered inside hold no Python tracebacks, and no folder of this computer."""
+    # Mosaic GPU records a file for each operation whatever the limit.
+    with traceback_in_locations_limit(0), hlo_source_file_canonicalization_regex(r".*[/\\]"):
+        yield
 
 
 def varying_axes(x: Any) -> frozenset[str]:

@@ -13,7 +13,7 @@ import safetensors.numpy
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jmoe import _checks
+from jmoe import _checks, _compat
 from jmoe.backends.protocol import Target
 from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import BackendChoice
@@ -65,7 +65,8 @@ def to_stablehlo(
 
     weights, function = _as_function(model, call or (lambda model, *inputs: model(*inputs)))
     platforms = _PLATFORMS if target is None else (resolved.platform,)
-    with lowering_for(resolved) if kernels else contextlib.nullcontext():
+    device = lowering_for(resolved) if kernels else contextlib.nullcontext()
+    with device, _compat.without_source_paths():
         exported = jax.export.export(jax.jit(function), platforms=platforms)(
             jax.tree.map(_shape_of, weights), *shapes
         )
