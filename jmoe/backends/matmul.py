@@ -107,9 +107,8 @@ def _multiply(
 def _bounds(sizes: jax.Array, offset: jax.Array, rows: int, experts: int) -> jax.Array:
     """`[experts + 1]` row bounds. An expert whose group does not exist gets no rows."""
     # Each sum stops at `rows`, so that sizes near 2**31 cannot wrap around.
-    ends = jax.lax.associative_scan(
-        lambda a, b: a + jnp.minimum(b, rows - a), clip_to_int32(sizes, 0, rows)
-    )
+    sizes = jnp.minimum(clip_to_int32(sizes, 0, 2**31 - 1), rows)  # `rows` may be symbolic.
+    ends = jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
     wanted = clip_to_int32(offset, -experts, len(sizes)) + jnp.arange(experts + 1, dtype=jnp.int32)
     return jnp.pad(ends, (1, 0))[jnp.clip(wanted, 0, len(sizes))]
 
