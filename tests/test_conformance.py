@@ -97,6 +97,16 @@ class RoundsWeights(Dense):
         return jax.lax.reduce_precision(super().decode(weights), 8, 7)
 
 
+class ReversesExperts(Dense):
+    def pack(self, weights, target):
+        return {name: array[::-1] for name, array in weights.arrays.items()}
+
+    unpack = pack
+
+    def decode(self, weights):
+        return super().decode(weights)[::-1]
+
+
 class LosesABit(Dense):
     def unpack(self, weights, target):
         return weights.arrays | {"codes": weights.arrays["codes"] | 1}
@@ -180,6 +190,7 @@ FAULTS = {
     ),
     "bfloat16 for float32": (RoundsWeights, "int4", "groups/ragged", "at most 1e-05"),
     "lossy unpack": (LosesABit, "int4", "formats/pack_and_unpack", "codes did not come back"),
+    "experts out of place": (ReversesExperts, "int4", "programs/gradient", "are wrong"),
     "default precision": (DefaultPrecision, "int4", LOWERED, "lacks Precision.HIGHEST"),
     "host callback": (CallsTheHost, "int4", LOWERED, "calls back to the host"),
     "exception": (Crashes, "int4", "groups/ragged", "NotImplementedError: no decoder"),

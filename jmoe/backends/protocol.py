@@ -171,7 +171,7 @@ class Backend(Protocol):
         """Portable weights to this backend's arrays. Traceable; experts stay on the first axis."""
 
     def unpack(self, weights: PackedWeights, target: Target) -> dict[str, jax.Array]:
-        """The inverse of `pack`, bit for bit."""
+        """The inverse of `pack`, bit for bit. The backward pass calls it on single experts."""
 
     def grouped_matmul(
         self,

@@ -120,6 +120,22 @@ def x64(trial: Trial) -> float:
         return max(matmul_cases.check(trial, [0, 9, 0, 11]), layer_cases.layer(trial) or 0)
 
 
+@case("programs", small=ONE, large=MAIN)
+def gradient(trial: Trial) -> float:
+    """The backward pass gives `unpack` one expert at a time."""
+    packed, sizes = trial.sample(matmul_cases.SHAPE).packed(), [11, 0, 1, 9]
+    x, dy = trial.tokens(ROWS, K), trial.tokens(ROWS, packed.n, np.float32)
+
+    @jax.jit
+    def pull(x: jax.Array, weights: Any) -> jax.Array:
+        return jax.vjp(lambda x: trial.multiply(x, weights, sizes), x)[1](dy)[0]
+
+    expected = np.zeros(x.shape)
+    for row, expert in enumerate(np.repeat(range(E), sizes)):
+        expected[row] = reference.matrix(packed, expert) @ dy[row]
+    return trial.compare(pull(x, trial.prepare(packed)), expected)
+
+
 def _is_compiled(trial: Trial) -> bool:
     return not trial.interpret
 
