@@ -97,7 +97,10 @@ def _end_ids(config: Settings) -> list[int]:
 def _template(source: Folder, config: Settings) -> str | None:
     """A file of its own, or else in the config: alone, or in a list of named ones."""
     if path := source.find("chat_template.jinja"):
-        return path.read_text(encoding="utf-8-sig")
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{path} is not text in UTF-8: {error.reason}") from None
     if isinstance(template := config.values.get("chat_template"), str):
         return template
     named = config.list_of("chat_template", dict)
