@@ -16,7 +16,6 @@ from flax import nnx
 import jmoe
 from jmoe.models import Decoder, load_model, load_tokenizer
 
-SEQUENCE = 256
 EXPERTS = nnx.All(nnx.Param, nnx.PathContains("experts"))  # The router stays as it is.
 
 
@@ -72,25 +71,30 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser.add_argument("--format", default="int2")
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--batch", type=int, default=1024, help="tokens in a step")
-    parser.add_argument("--sequences", type=int, default=96, help=f"of {SEQUENCE} tokens each")
+    parser.add_argument("--sequences", type=int, default=96, help="of up to 256 tokens each")
     options = parser.parse_args(arguments)
     if min(options.steps, options.batch, options.sequences // 8) < 1:
         parser.error("--steps and --batch should be at least 1, and --sequences at least 8")
 
+    try:
+        model, tokenizer = load_model(options.model), load_tokenizer(options.model)
+        layers = [i for i, block in enumerate(model.blocks) if isinstance(block.mlp, jmoe.MoE)]
+        if options.layer not in layers:
+            raise ValueError(f"--layer should be one of {layers}")
+        untuned = model.blocks[options.layer].mlp.quantize(options.format)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
     # Some of the manual's topics repeat others, so paragraphs are taken once each.
     text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
-    tokens = load_tokenizer(options.model).encode(text)[: options.sequences * SEQUENCE]
-    if len(tokens) < options.sequences * SEQUENCE:
-        parser.error(f"--sequences should be at most the text's {len(tokens) // SEQUENCE}")
-    model = load_model(options.model)
-    layers = [i for i, block in enumerate(model.blocks) if isinstance(block.mlp, jmoe.MoE)]
-    if options.layer not in layers:
-        parser.error(f"--layer should be one of {layers}")
-    x = layer_inputs(model, options.layer, np.reshape(tokens, (-1, SEQUENCE)))
+    tokens, length = tokenizer.encode(text), min(256, model.config.max_positions)
+    if len(tokens) < options.sequences * length:
+        parser.error(f"--sequences should be at most the text's {len(tokens) // length}")
+    sequences = np.reshape(tokens[: options.sequences * length], (-1, length))
+    x = layer_inputs(model, options.layer, sequences)
     teacher, (train, held_out) = model.blocks[options.layer].mlp, np.split(x, [len(x) * 7 // 8])
     del model
 
-    untuned = teacher.quantize(options.format)
     tuned = recover(teacher, options.format, train, options.steps, options.batch)
     wanted = teacher(held_out)
     before, after = (float(squared_error(one, held_out, wanted)) ** 0.5 for one in (untuned, tuned))

@@ -1,4 +1,4 @@
-"""Quantization-aware training, the router's losses, and the examples that use them."""
+"""Quantization-aware training, and the router's losses."""
 
 import jax
 import jax.numpy as jnp
