@@ -31,6 +31,9 @@ STACK = Stack(
             "self, num_tokens, out_sharding"
         ),
         "sgl_jax.srt.lora.context_manager:LoraBatchContext.get_batch": "",
+        "sgl_jax.srt.managers.schedule_batch:ScheduleBatch._merge_cache_loc": (
+            "self, bs_paddings, cache_loc_paddings, page_size, per_dp_bs_size"
+        ),
         "sgl_jax.srt.entrypoints.engine:run_scheduler_process": (
             "server_args, port_args, dp_rank, pipe_writer"
         ),
@@ -47,6 +50,7 @@ def install(quantize: LayerFormat | None = None) -> None:
     STACK.check()
     from sgl_jax.srt.configs.model_config import ModelConfig
     from sgl_jax.srt.layers.moe import EPMoE
+    from sgl_jax.srt.managers.schedule_batch import ScheduleBatch
     from sgl_jax.srt.model_executor.model_runner import ModelRunner
     from sgl_jax.srt.utils.weight_utils import WeightLoader
 
@@ -55,8 +59,19 @@ def install(quantize: LayerFormat | None = None) -> None:
         (WeightLoader, "load_weights_from_safetensors", functools.partial(_load_weights, quantize)),
         (ModelRunner, "load_model", functools.partial(_load_model, quantize)),
         (EPMoE, "__call__", _run_experts),
+        (ScheduleBatch, "_merge_cache_loc", _unshared_cache_slots),
     ):
         wrap(owner, name, function)
+
+
+def _unshared_cache_slots(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Mends a race in the stack, which gives wrong tokens on a CPU.
+
+    The scheduler writes each step's slots into one NumPy buffer while the step before is running.
+    If that buffer happens to be aligned to 64 bytes, JAX's CPU client reads it in place.
+    """
+    slots = original(*args, **kwargs)
+    return slots.copy() if jax.default_backend() == "cpu" else slots
 
 
 def _resolve_quantization(original: Any, config: Any) -> Any:

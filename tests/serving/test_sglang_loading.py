@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 
 from sgl_jax.srt.configs.model_config import ModelConfig  # noqa: E402
 from sgl_jax.srt.lora.context_manager import LoraBatchContext  # noqa: E402
-from sgl_jax.srt.model_executor.forward_batch_info import ForwardBatch  # noqa: E402
+from sgl_jax.srt.managers.schedule_batch import ScheduleBatch  # noqa: E402
+from sgl_jax.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode  # noqa: E402
 from sgl_jax.srt.model_executor.model_runner import ModelRunner  # noqa: E402
 from sgl_jax.srt.server_args import ServerArgs  # noqa: E402
 from sgl_jax.srt.utils.mesh_utils import create_device_mesh  # noqa: E402
@@ -72,6 +73,26 @@ def test_padding_uses_no_expert_and_disturbs_nothing(tmp_path, tensors):
         y = np.asarray(run_layer(runner, np.where(real[:, None], X, np.nan)))
     assert relative_error(y[real], expected(tensors)[real]) < 1e-5
     assert (y[~real] == 0).all()
+
+
+def test_the_next_step_cannot_overwrite_the_cache_slots_of_a_running_one():
+    pool = types.SimpleNamespace(
+        cache_loc_host_buf=np.zeros(4, np.int32), req_to_token=np.arange(1, 9).reshape(2, 4)
+    )
+
+    def slots(merge, request):
+        info = types.SimpleNamespace(seq_lens=[4], req_pool_indices=[request])
+        batch = types.SimpleNamespace(
+            forward_mode=ForwardMode.EXTEND, dp_size=1, req_to_token_pool=pool, reqs_info=[info]
+        )
+        return merge(batch, [1], [4], 1, 1)
+
+    sglang.install()
+    merge = ScheduleBatch._merge_cache_loc
+    for function, kept in (merge.without_jmoe, [5, 6, 7, 8]), (merge, [1, 2, 3, 4]):
+        running = slots(function, 0)
+        slots(function, 1)
+        assert running.tolist() == kept
 
 
 def test_redundant_experts_are_read_in_the_order_of_the_server(tmp_path, tensors, monkeypatch):

@@ -22,16 +22,17 @@ pytestmark = pytest.mark.slow
 
 SHARDS = "--tp-size 2 --ep-size 2"
 ONE_PROCESS = "--enable-single-process"  # It imports the stack once, and not three times.
+ALONE = f"{ONE_PROCESS} --disable-overlap-schedule"  # Without jmoe, overlap has a race on a CPU.
 # The options of `jmoe serve`, or None for sglang-jax alone; then the server's flags.
 SERVERS = {
-    "plain": (None, ONE_PROCESS),
+    "plain": (None, ALONE),
     "float": ("", ONE_PROCESS),
     "float in shards": ("", f"{SHARDS} {ONE_PROCESS}"),
     "int4": ("--quantize int4", ""),
     "nvfp4 in shards": ("--quantize nvfp4", f"{SHARDS} {ONE_PROCESS}"),
 }
 FULL = {
-    "plain in shards": (None, f"{SHARDS} {ONE_PROCESS}"),
+    "plain in shards": (None, f"{SHARDS} {ALONE}"),
     "int4 split by width": ("--quantize int4", f"--tp-size 2 {ONE_PROCESS}"),
     "int4 with data parallelism": ("--quantize int4", f"{SHARDS} --dp-size 2 {ONE_PROCESS}"),
     "nvfp4 checkpoint": ("", ONE_PROCESS),
