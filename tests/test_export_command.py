@@ -13,6 +13,7 @@ from jmoe.cli.app import main
 from jmoe.export import from_onnx
 
 AWQ, DEEPSEEK = SAMPLES / "mixtral_awq_int4", SAMPLES / "deepseek_v3_modelopt_nvfp4"
+INT2 = SAMPLES / "qwen3_moe_gptq_int2_v2"
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def run(capsys):
             main([str(word) for word in ("export", model, out, "--layer", layer, *words)])
         output, errors = capsys.readouterr()
         assert bool(exit.value.code) == (not output)
-        return output or errors
+        return output if "--json" in words else output + errors
 
     return run
 
@@ -55,6 +56,14 @@ def test_onnx_as_it_shipped_and_in_mixed_widths(run, tmp_path):
     assert "--overwrite" in run(AWQ, out, *mixed)
     assert "in int2 and int8" in run(AWQ, out, *mixed, "--overwrite")
     assert from_onnx(out).weights()["down"].format == "int8"
+
+
+def test_int2_is_exact_by_default_and_a_note_gives_the_faster_way(run, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    out, (x, y) = tmp_path / "layer.onnx", results(INT2)
+    assert "--block-size 32" in " ".join(run(INT2, out).split())
+    session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
+    assert_close(session.run(None, {"x": np.float32(x)})[0], y, 1e-5)
 
 
 @pytest.mark.parametrize(

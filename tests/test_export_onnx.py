@@ -172,14 +172,22 @@ def test_what_no_cpu_runs_holds_the_weights_as_the_schema_says(formats, function
         np.testing.assert_array_equal(stack, [reference.matrix(packed, e) for e in range(E)])
 
 
-def test_int2_is_exact_at_any_width_in_blocks_of_16(path):
+def test_int2_gets_blocks_of_16_only_where_float32_would_be_lost(path):
     """With 128 outputs and blocks of 32, the CPU multiplies by look-up, on rounded inputs."""
+
+    def block_of(layer, **options):
+        to_onnx(layer, path, overwrite=True, **options)
+        (size,) = (a.i for a in onnx.load(path).graph.node[-1].attribute if a.name == "block_size")
+        return size
+
     layer = make("int2-asym")
-    to_onnx(layer, path, block_size=16)
+    assert block_of(layer) == 16
     assert_close(run(path), layer(X), 1e-5)
     assert_same(from_onnx(path), layer)
-    to_onnx(layer, path, overwrite=True)
+    assert block_of(layer, block_size=32) == 32
     assert_close(run(path), layer(X), 1e-2)
+    assert block_of(make("int2-asym", dtype=jnp.bfloat16)) == block_of(RUNS["int2"]()) == 32
+    assert block_of(make("int2", hidden_size=128, intermediate_size=32)) == 16
     for size in (8, 24, 64):
         with pytest.raises(ValueError, match=f"block_size is {size}; .* 32 in common"):
             to_onnx(layer, path, block_size=size, overwrite=True)
@@ -361,7 +369,7 @@ def test_concatenated_rows_a_bare_node_and_one_of_several(foreign):
     with pytest.raises(ValueError, match="router= must give"):
         from_onnx(foreign, node="experts")
     for node in (None, 2, "absent"):
-        with pytest.raises(ValueError, match="from 0 to 1, or the name .* 'other'"):
+        with pytest.raises(ValueError, match=r"from 0 to 1, or the name .* 'other'"):
             from_onnx(foreign, node=node, router=router)
 
 

@@ -1,5 +1,6 @@
 """`jmoe export`: one layer of a checkpoint, as files that run without jmoe."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +10,8 @@ import typer
 from jmoe.backends.registry import FALLBACK
 from jmoe.checkpoints import load_layer
 from jmoe.cli import console
-from jmoe.cli.inspect import Model, Revision
 from jmoe.cli.generate import layer_format
+from jmoe.cli.inspect import Model, Revision
 from jmoe.export import to_onnx, to_stablehlo
 from jmoe.export.onnx_files import onnx_destination
 from jmoe.export.stablehlo import check_sizes, export_target, stablehlo_destination
@@ -44,7 +45,7 @@ def export(
         typer.Option(help="float32, bfloat16 or float16. Default: bfloat16; for ONNX, float32."),
     ] = None,
     block_size: Annotated[
-        int | None, typer.Option(help="For ONNX: smaller blocks, with each scale repeated.")
+        int | None, typer.Option(help="For ONNX: the node's blocks; scales are repeated to fit.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an export that is at OUT.")
@@ -81,6 +82,12 @@ def export(
 
         operator.check_expressible(shapes.config, formats)
         report["block_size"] = operator.block_size(shapes.config, formats, block_size)
+        coarse = operator.block_size(dataclasses.replace(shapes.config, dtype="bfloat16"), formats)
+        if block_size is None and report["block_size"] != coarse:
+            console.note(
+                f"note: blocks of {report['block_size']} keep INT2 exact in ONNX Runtime on a CPU. "
+                f"With --block-size {coarse} it is smaller and much faster, and rounds its inputs"
+            )
         loaded = load_layer(model, layer, **options)
         to_onnx(loaded, out, dtype=dtype, block_size=block_size, overwrite=overwrite)
         report["kind"], how = "onnx", "as a com.microsoft.QMoE node"

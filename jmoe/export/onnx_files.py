@@ -28,8 +28,9 @@ def to_onnx(
         layer: A `jmoe.MoE`, prepared for any backend.
         path: The file. Weights of over 2 GB go beside it, with `.data` added to its name.
         dtype: Of `x`, `y`, the scales and the biases: float32, float16 or bfloat16.
-        block_size: The node's, if it is to be smaller than the layer's, with each scale repeated.
-            At 16, ONNX Runtime's CPU kernel for INT2 is exact.
+        block_size: The node's; it may be smaller than the layer's, with each scale repeated. By
+            default it is the largest possible, or 16 for a float32 INT2 layer whose inputs ONNX
+            Runtime's much faster CPU kernel for larger blocks would round.
         overwrite: Whether to replace an export that is there.
     """
     from jmoe.export.qmoe.write import write

@@ -36,9 +36,10 @@ def prepared(
     # Weights outside any layer, which the model gives to `grouped_matmul`, follow the layers.
     for _, node in nnx.iter_graph(model):
         weights = node.get_value() if isinstance(node, nnx.Variable) else None
-        if isinstance(weights, QuantizedWeights):
-            if weights.prepared_for is None or weights.prepared_for.target != target:
-                node.set_value(weights.prepare(target=target, backend=[*kernels, FALLBACK]))
+        if not isinstance(weights, QuantizedWeights):
+            continue
+        if weights.prepared_for is None or weights.prepared_for.target != target:
+            node.set_value(weights.prepare(target=target, backend=[*kernels, FALLBACK]))
     return model, kernels
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from jmoe import _checks
 from jmoe.formats.spec import Format
 from jmoe.layers.config import MoEConfig, projection_shapes
@@ -29,7 +31,7 @@ _SMALLEST_BLOCK = 16
 def block_size(
     config: MoEConfig, formats: Mapping[str, Format], wanted: int | None = None
 ) -> int | None:
-    """The one wanted, else the largest that repeating scales can give; None for whole channels.
+    """The one wanted, else the largest that keeps the layer's precision; None for whole channels.
 
     A node has one block size. It is a power of two, and divides the inputs of every projection.
     """
@@ -38,7 +40,10 @@ def block_size(
     common = math.gcd(*(size for pair in sizes for size in pair))
     largest = common & -common
     if wanted is None:
-        return None if all(block == k for block, k in sizes) else largest
+        if all(block == k for block, k in sizes):
+            return None
+        is_too_coarse = config.dtype == np.float32 and looks_up(config, formats)
+        return min(largest, _SMALLEST_BLOCK) if is_too_coarse else largest
     _checks.check_count("block_size", wanted)
     if wanted < _SMALLEST_BLOCK or largest % wanted:
         raise ValueError(
@@ -46,6 +51,15 @@ def block_size(
             f"that divides this layer's blocks and widths, which have {common} in common"
         )
     return int(wanted)
+
+
+def looks_up(config: MoEConfig, formats: Mapping[str, Format]) -> bool:
+    """Whether, in blocks of 32 or more, the CPU would multiply by table look-up, on rounded inputs.
+
+    It does for an INT2 matrix whose outputs are a multiple of 128. Gate and up are one matrix.
+    """
+    outputs = config.hidden_size, config.intermediate_size * (1 + config.gated)
+    return all(f.bits == 2 for f in formats.values()) and any(n % 128 == 0 for n in outputs)
 
 
 def check_expressible(config: MoEConfig, formats: Mapping[str, Format]) -> None:
@@ -94,6 +108,6 @@ def _in_formats(config: MoEConfig, formats: Mapping[str, Format]) -> Iterator[st
             f"{config.hidden_size} and {config.intermediate_size}, which should all be multiples "
             f"of {_SMALLEST_BLOCK}"
         )
-    if config.gated and config.activation.function == "gelu_tanh":
-        if formats["gate"].bits != formats["up"].bits:
-            yield "GeGLU with gate and up of different widths"
+    is_geglu = config.gated and config.activation.function == "gelu_tanh"
+    if is_geglu and formats["gate"].bits != formats["up"].bits:
+        yield "GeGLU with gate and up of different widths"

@@ -87,7 +87,7 @@ def _exactly(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not np.array_equal(converted.astype(np.float32), array.astype(np.float32), equal_nan=True):
         raise ValueError(
             f"a node of dtype {dtype} would round {name}. Export in float32, or give the layer "
-            f"{dtype} scales and biases: a format's suffix -f16 or -bf16 sets the type of its scales"
+            f"{dtype} scales and biases: a format's suffix -f16 or -bf16 sets its scales' type"
         )
     return converted
 
