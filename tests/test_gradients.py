@@ -32,6 +32,7 @@ import jmoe
 from jmoe.backends import batching
 from jmoe.backends.aot import compile_for
 from jmoe.backends.targets import parse_target
+from jmoe.export.preparing import lowering_for
 from jmoe.formats.random import random_weights
 
 X, DY = normal(1, 24, H), normal(2, 24, H)
@@ -250,6 +251,18 @@ def test_a_training_step_compiles_with_the_kernels_and_expands_no_stack(target, 
     program = compile_for(parse_target(target), step, layer, x)
     assert kernel in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < layer.experts.up.get_value().nbytes / 2
+
+
+@pytest.mark.slow
+def test_a_training_step_lowers_for_a_tpu_with_its_kernels():
+    def build():
+        return jmoe.MoE(QWEN, rngs=nnx.Rngs(0)).quantize("int8").prepare(target="tpu-v6e")
+
+    step = jax.jit(nnx.value_and_grad(lambda layer, x: layer(x).sum(), argnums=(0, 1)))
+    layer, x = jax.eval_shape(build), jax.ShapeDtypeStruct((64, QWEN.hidden_size), jnp.bfloat16)
+    with lowering_for(parse_target("tpu-v6e")):
+        program = step.trace(layer, x).lower(lowering_platforms=("tpu",))
+    assert program.as_text().count("@tpu_custom_call") == 2
 
 
 def test_a_stacks_gradient_is_summed_in_place():
