@@ -105,10 +105,16 @@ class Server(contextlib.AbstractContextManager):
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self.stopped = False
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self.stop()
+
+    def stop(self) -> None:
+        if not self.stopped:
+            self.stopped = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
     def wait(self, seconds: float = 600) -> None:

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 from maxtext.configs import pyconfig  # noqa: E402
 from maxtext.layers.initializers import nd_dense_init  # noqa: E402
 from maxtext.layers.moe import RoutedMoE  # noqa: E402
-from maxtext.utils import maxtext_utils  # noqa: E402
+from maxtext.utils import maxtext_utils, sharding  # noqa: E402
 
 ORIGINALS = {name: getattr(RoutedMoE, name) for name in ("__call__", "sparse_matmul")}
 SETTINGS = {
@@ -32,6 +32,7 @@ SETTINGS = {
     "per_device_batch_size": 1, "max_target_length": 16, "megablox": False,
     "load_balance_loss_weight": 0.5, "ici_fsdp_parallelism": -1,
 }  # fmt: skip
+TOKEN_AXES = "activation_batch", "activation_norm_length", "activation_embed"
 X, COTANGENT = np.random.default_rng(0).standard_normal((2, 4, 16, 64), np.float32)
 
 
@@ -75,9 +76,10 @@ class Subject:
 
         rules = flax.linen.logical_axis_rules(self.config.logical_axis_rules)
         with jax.set_mesh(self.mesh), rules:
+            x = jax.device_put(X, sharding.create_sharding(self.mesh, TOKEN_AXES))
             step = jax.jit(jax.grad(objective, (0, 1), has_aux=True))
-            lowered = step.lower(self.params, X, self.rest)
-            leaves = jax.tree.leaves_with_path(lowered.compile()(self.params, X, self.rest))
+            lowered = step.lower(self.params, x, self.rest)
+            leaves = jax.tree.leaves_with_path(lowered.compile()(self.params, x, self.rest))
         return {jax.tree_util.keystr(path): np.asarray(a) for path, a in leaves}, lowered.as_text()
 
 

@@ -84,8 +84,14 @@ def servers(folder, tensors):
 
 @pytest.fixture(scope="module")
 def answers(servers):
+    def ask(name):
+        answer = servers[name].generate(PROMPTS, COUNT)
+        if name != "int4":  # Which has more to do. An idle server takes a whole core.
+            servers[name].stop()
+        return answer
+
     with concurrent.futures.ThreadPoolExecutor(len(servers)) as pool:
-        yield {name: pool.submit(s.generate, PROMPTS, COUNT) for name, s in servers.items()}
+        yield {name: pool.submit(ask, name) for name in servers}
 
 
 def programs(folder, name):

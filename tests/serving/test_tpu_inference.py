@@ -19,6 +19,7 @@ from jax.experimental.pallas import tpu as pltpu
 from serving_support import need, relative_error
 
 from jmoe.backends.targets import parse_target
+from jmoe.export.preparing import lowering_for
 from jmoe.serving import tpu_inference as plugin
 
 need("tpu-inference", "tpu-inference")
@@ -135,10 +136,19 @@ def test_its_layer_matches_numpy(caplog, use_ep, dtype, group, biased, activatio
     assert [message.count("selected, interpreted") for message in caplog.messages] == [1, 1]
 
 
-def compile_qwen3(dtype, group, use_ep, tokens, generation="v6e", activation="silu"):
-    """Qwen3-30B-A3B's layer on four chips, with its weights where the stack would put them."""
-    devices = aot_tpu.absent_devices(parse_target(f"tpu-{generation}"), 4)
-    mesh = jax.sharding.Mesh(np.reshape(devices, (1, 4)), ("data", "model"))
+def lower_qwen3(dtype, group, use_ep, tokens, generation="v6e", activation="silu", devices=None):
+    """Qwen3-30B-A3B's layer on four chips, with its weights where the stack would put them.
+
+    Without `devices`, it needs no libtpu, and cannot be compiled.
+    """
+    if devices:
+        mesh = jax.sharding.Mesh(np.reshape(devices, (1, 4)), ("data", "model"))
+        abstract = mesh.abstract_mesh
+    else:
+        with lowering_for(parse_target(f"tpu-{generation}")):
+            chip = jax.sharding.get_abstract_mesh().abstract_device
+        axes = (1, 4), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2
+        mesh = abstract = jax.sharding.AbstractMesh(*axes, abstract_device=chip)
 
     def shapes(n, k):
         scales = jax.ShapeDtypeStruct((128, n, k // min(group, k)), jnp.float32)
@@ -154,16 +164,25 @@ def compile_qwen3(dtype, group, use_ep, tokens, generation="v6e", activation="si
     splits = moe_weights._get_moe_weight_shardings(weights, backend, mesh)
     weights = type(weights)(*map(placed, vars(weights).values(), vars(splits).values()))
     x, logits = (placed(jax.ShapeDtypeStruct((tokens, n), jnp.bfloat16)) for n in (2048, 128))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(layer(mesh, use_ep, 8, activation)).lower(x, weights, logits).compile()
+    counted = mock.patch.object(type(abstract), "devices", np.empty((1, 4)))  # The stack asks.
+    with jax.sharding.use_abstract_mesh(abstract), counted:
+        traced = jax.jit(layer(mesh, use_ep, 8, activation)).trace(x, weights, logits)
+        return traced.lower(lowering_platforms=("tpu",))
 
 
-def kernels(compiled):
-    calls = re.findall(r'%(\S+) = .*custom_call_target="tpu_custom_call"', compiled.as_text())
-    return sorted(name.partition(".")[0] for name in calls if re.match("gmm|grouped", name))
+def kernels(lowered):
+    names = re.findall(r'@tpu_custom_call.*kernel_name = "([^"]+)"', lowered.as_text())
+    return sorted(name for name in names if re.match("gmm|grouped", name))
 
 
-@pytest.mark.parametrize(
+@pytest.fixture
+def turned_on(monkeypatch):
+    monkeypatch.setenv("JMOE_TPU_INFERENCE", "1")
+    for _ in range(2):  # vLLM may load its plugins more than once.
+        ENTRY_POINT.load()()
+
+
+real_layers = pytest.mark.parametrize(
     ("generation", "dtype", "element", "group", "use_ep", "tokens"),
     [
         ("v6e", jnp.int4, "int4", 32, False, 16),
@@ -174,14 +193,28 @@ def kernels(compiled):
         ("v7", jnp.float4_e2m1fn, "e2m1", 32, False, 16),
     ],
 )
-def test_it_compiles_with_our_kernel_and_moves_no_weights(
-    monkeypatch, generation, dtype, element, group, use_ep, tokens
+
+
+@real_layers
+def test_it_lowers_with_our_kernel_on_the_weights_as_they_are(
+    turned_on, generation, dtype, element, group, use_ep, tokens
 ):
-    monkeypatch.setenv("JMOE_TPU_INFERENCE", "1")
-    for _ in range(2):  # vLLM may load its plugins more than once.
-        ENTRY_POINT.load()()
-    compiled = compile_qwen3(dtype, group, use_ep, tokens, generation)
-    assert kernels(compiled) == [f"grouped_matmul_{element}", f"grouped_matmul_{element}_{element}"]
+    lowered = lower_qwen3(dtype, group, use_ep, tokens, generation)
+    assert kernels(lowered) == [f"grouped_matmul_{element}", f"grouped_matmul_{element}_{element}"]
+    stack = r"tensor<(?:32|128)x\d+x(?:1x)?\d{3,}x[a-z]"
+    assert len(re.findall(stack, re.search(r"@main\(.*", lowered.as_text())[0])) == 4
+    assert re.findall(rf"= (\S+) .*-> {stack}", lowered.as_text()) == []  # No operation makes one.
+
+
+@pytest.mark.toolchain("tpu")
+@real_layers
+def test_it_compiles_with_our_kernel_and_moves_no_weights(
+    turned_on, generation, dtype, element, group, use_ep, tokens
+):
+    devices = aot_tpu.absent_devices(parse_target(f"tpu-{generation}"), 4)
+    lowered = lower_qwen3(dtype, group, use_ep, tokens, devices=devices)
+    assert kernels(lowered) == [f"grouped_matmul_{element}", f"grouped_matmul_{element}_{element}"]
+    compiled = lowered.compile()
     stacks = rf"= \w+\[{32 if use_ep else 128},\d+,(?:1,)?\d{{3,}}\]\S* (\S+?)\("
     assert re.findall(stacks, compiled.as_text()) == ["parameter"] * 4
     rows = tokens * 8 * 2 * (3 * 2048 + 768)
@@ -192,11 +225,10 @@ def test_unless_it_is_turned_on_the_stack_keeps_its_own_kernel(monkeypatch):
     monkeypatch.delenv("JMOE_TPU_INFERENCE", raising=False)
     ENTRY_POINT.load()()
     assert fused_moe_gmm.gmm_wrapper is ORIGINAL
-    assert [name[:6] for name in kernels(compile_qwen3(jnp.int4, 128, True, 16))] == ["gmm_v2"] * 2
+    assert [name[:6] for name in kernels(lower_qwen3(jnp.int4, 128, True, 16))] == ["gmm_v2"] * 2
 
 
-def test_what_the_kernel_cannot_do_stays_with_the_stack_and_is_logged(caplog):
-    plugin.install()
-    compiled = compile_qwen3(jnp.int4, 128, True, 16, activation="situ:4:none")
-    assert [name[:6] for name in kernels(compiled)] == ["gmm_v2", "groupe"]
+def test_what_the_kernel_cannot_do_stays_with_the_stack_and_is_logged(turned_on, caplog):
+    lowered = lower_qwen3(jnp.int4, 128, True, 16, activation="situ:4:none")
+    assert [name[:6] for name in kernels(lowered)] == ["gmm_v2", "groupe"]
     assert "to tpu-inference: it has no activation 'situ:4:none'" in caplog.text
