@@ -245,6 +245,32 @@ def test_gradients_are_those_of_the_dense_layer(split, format, route, monkeypatc
         assert_close(gradient, dw[name])
 
 
+@pytest.mark.parametrize(
+    ("split", "stacked"), [("tensor2 expert4!", False), ("expert2 tensor4", True)]
+)
+def test_training_rounds_as_on_one_device(split, stacked):
+    layer, alone = (
+        layer_on(s, shared=False).quantize("fp8", trainable=True) for s in (split, None)
+    )
+    y = jmoe.stack([layer, layer])(X, 1) if stacked else layer(X)
+    assert_close(y, dense_reference(alone.prepare(), X, *alone.route(X)))
+    if stacked:
+        with pytest.raises(ValueError, match=r"a stack on a mesh .* before jmoe.stack"):
+            jmoe.quantize_model(jmoe.stack([layer]), "fp8")
+
+
+def test_buckets_masks_and_router_stats_match_one_device(caplog):
+    split = "data2! expert2! tensor2!"
+    layer, alone, real = layer_on(split), layer_on(None), np.arange(len(X)) % 3 > 0
+    compiled, x = layer.compile([22], stats=True), np.where(real[:, None], X, np.nan)
+    with jax.log_compiles():
+        y, stats = compiled(x, mask=real)
+    assert "Compiling" not in caplog.text
+    assert_close(y, dense_reference(alone, X, *alone.route(X)) * real[:, None])
+    jax.tree.map(assert_close, stats, alone.router_stats(X[real]))
+    assert not any(map(np.any, jax.tree.leaves(layer.router_stats(X[:0]))))
+
+
 def test_the_ragged_route_is_for_large_batches_that_visit_few_accelerators():
     assert exchange.ragged_pays("tpu", 128, 4, 8) and exchange.ragged_pays("cuda", 512, 8, 16)
     for case in [("cpu", 128, 4, 8), ("tpu", 16, 4, 8), ("tpu", 128, 8, 8)]:
