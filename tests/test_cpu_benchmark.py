@@ -29,3 +29,9 @@ def test_a_wrong_peer_stops_the_run(script):
     wrong = script.Contender("identity", 1, script.Subject(script.TINY, "int4"), lambda x: x)
     with pytest.raises(SystemExit, match="identity is off by"):
         script.race([wrong], rounds=1, burst=0)
+
+
+def test_the_export_benchmark_compares_onnx_runtime_with_the_layer(script):
+    errors = importlib.import_module("benchmarks.cpu_export").onnx_errors
+    default, unpacked = errors(script.Subject(script.TINY, "int8-g32"), None)
+    assert unpacked <= 1e-5 and default <= 3e-2

@@ -203,7 +203,7 @@ def test_a_whole_model_with_a_symbolic_batch_and_length(tmp_path):
     model = jmoe.quantize_model(Model(), "int8", method="nearest")
     before = nnx.split(model)[0], jax.tree.structure(nnx.state(model))
     ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), np.int32)
-    to_stablehlo(model, tmp_path, ids)
+    to_stablehlo(model, tmp_path, ids, target="cpu")
     assert (nnx.split(model)[0], jax.tree.structure(nnx.state(model))) == before
     program, weights = load(tmp_path)
     assert weights["moe/experts/up/value/int8_portable-v1_codes"].dtype == np.uint32
