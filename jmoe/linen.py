@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import linen as nn
 from flax import nnx, serialization
+from flax.core import FrozenDict
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
@@ -44,6 +45,12 @@ class MoE(nn.Module):
     trainable: bool = False
     mesh: Mesh | None = None
     mesh_axes: AxisMapping | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("format", "mesh_axes"):  # Linen hashes a module by its attributes.
+            if isinstance(value := getattr(self, name), dict):
+                setattr(self, name, FrozenDict(value))
+        super().__post_init__()
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         """`[..., H]` to `[..., H]`."""

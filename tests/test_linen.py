@@ -78,6 +78,14 @@ def test_init_quantizes_unless_the_experts_are_trainable(trainable, frozen):
     assert layer.experts.up.get_value().format == "int4"
 
 
+def test_a_module_with_a_format_for_each_projection_is_hashable():
+    formats = {"gate": "int8", "up": "int8", "down": "bf16"}
+    module = linen.MoE(config(), format=formats)
+    assert hash(module) == hash(linen.MoE(config(), format=dict(formats)))
+    frozen = jax.eval_shape(module.init, KEY, X)["frozen"]
+    assert {name: weights.format for name, weights in frozen.items()} == formats
+
+
 def test_flax_serializes_packed_experts_and_refuses_another_format(quantized):
     variables = linen.variables(quantized.portable())
     data = serialization.to_bytes(variables)
