@@ -29,7 +29,7 @@ from layer_support import (
 )
 
 import jmoe
-from jmoe.backends import batching
+from jmoe.backends import batching, check_backend
 from jmoe.backends.aot import compile_for
 from jmoe.backends.targets import parse_target
 from jmoe.export.preparing import lowering_for
@@ -251,6 +251,15 @@ def test_a_training_step_compiles_with_the_kernels_and_expands_no_stack(target, 
     program = compile_for(parse_target(target), step, layer, x)
     assert kernel in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < layer.experts.up.get_value().nbytes / 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+def test_the_gradient_through_pallas_mma():
+    """The other kernels run this case with the rest of its group."""
+    options = {"formats": ["int4"], "dtypes": ["bfloat16"], "cases": "programs/gradient"}
+    (result,) = check_backend("pallas-mma", target="cuda-sm86", interpret=True, **options)
+    assert result.status == "passed"
 
 
 @pytest.mark.slow
