@@ -136,8 +136,8 @@ def _as_function(
 ) -> tuple[dict[str, Any], Callable[..., Any]]:
     """The model's arrays by their paths, and `call` as a function of those and of the inputs."""
     graph, state = nnx.split(model)
-    structure, leaves = jax.tree.structure(state), _by_path(state)
-    if len(leaves) != structure.num_leaves:
+    (flat, structure), leaves = jax.tree.flatten(state), _by_path(state)
+    if len(leaves) != len(flat):
         raise ValueError("two of the model's arrays have the same path, once joined with slashes")
     if abstract := [name for name, a in leaves.items() if isinstance(a, jax.ShapeDtypeStruct)]:
         raise ValueError(f"{abstract[0]} is only a shape; an export needs the model's weights")
@@ -147,7 +147,7 @@ def _as_function(
     def moe(weights: dict[str, jax.Array], *inputs: Any) -> Any:
         arrays = {name: weights[name] for name in leaves}
         arrays |= {name: jax.random.wrap_key_data(arrays[name], impl=keys[name]) for name in keys}
-        copy = nnx.merge(graph, structure.unflatten(arrays.values()))
+        copy = nnx.merge(graph, jax.tree.unflatten(structure, arrays.values()))
         result = call(copy, *inputs)
         after = _by_path(nnx.state(copy))
         if changed := [name for name in arrays if after.get(name) is not arrays[name]]:

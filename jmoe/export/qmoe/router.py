@@ -76,7 +76,8 @@ def _matrix(graph: Graph, node: onnx.NodeProto, experts: int) -> np.ndarray:
 
 def _quantized_matrix(graph: Graph, node: onnx.NodeProto, experts: int) -> np.ndarray:
     """MatMulNBits has the layout of one expert, padded to whole blocks, with any axes merged."""
-    settings, (_, codes, scales, zeros, order, *_) = attributes(node), (*node.input, "", "")
+    settings = attributes(node)
+    codes, scales, zeros, order = [*node.input, "", ""][1:5]
     k, bits, block = settings["K"], settings.get("bits", 4), settings["block_size"]
     if order or bits not in (2, 4, 8) or settings.get("weight_prepacked"):
         raise ValueError("the router's MatMulNBits is reordered, or not of 2, 4 or 8 bits")

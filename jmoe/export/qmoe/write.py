@@ -66,7 +66,7 @@ def write(layer: MoE, dtype: np.dtype, block: int | None, destination: Destinati
     stored_as["dtype"] = np.dtype(config.dtype).name
     node.metadata_props.add(key=operator.STORED_AS, value=json.dumps(stored_as))
 
-    shape = ["tokens", config.hidden_size]
+    shape = ("tokens", config.hidden_size)
     x, y = (helper.make_tensor_value_info(name, tensor_type, shape) for name in "xy")
     model = helper.make_model(
         helper.make_graph([*nodes, node], "moe", [x], [y]),
