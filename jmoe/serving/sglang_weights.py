@@ -29,11 +29,17 @@ _ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh"}  # It calls `jax.nn.gelu` w
 _SCALES = re.compile(r"\.(weight_scale|weight_scale_inv|scales)$")
 
 
+def read_config(model: str, revision: str | None) -> Mapping[str, Any]:
+    """What `config.json` holds, if there is one."""
+    revision = None if os.path.isdir(model) else revision
+    file = open_source(model, revision, headers_only=True).find("config.json")
+    return Settings.read(file).values if file else {}
+
+
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint | None:
     """The checkpoint, or None if only sglang-jax knows its family."""
     revision = None if os.path.isdir(model) else revision
-    config = open_source(model, revision, headers_only=True).find("config.json")
-    if config and Settings.read(config).values.get("model_type") not in FAMILIES:
+    if (config := read_config(model, revision)) and config.get("model_type") not in FAMILIES:
         return None
     return Checkpoint(model, revision=revision, headers_only=True)
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import types
 
 import jax
@@ -13,7 +14,7 @@ from safetensors.numpy import save_file
 from serving_support import need, relative_error
 
 from benchmarks.sglang_server import write_checkpoint
-from jmoe.serving import sglang, sglang_weights
+from jmoe.serving import sglang, sglang_launch, sglang_weights
 
 need("sglang-jax", "sglang")
 pytestmark = pytest.mark.slow
@@ -43,6 +44,11 @@ def load(folder, quantize, *flags):
     args = ServerArgs.from_cli(["--model-path", str(folder), *fixed.split(), *flags])
     mesh = create_device_mesh([1, 1], [1, 1], devices=jax.devices()[:1])
     return ModelRunner(ModelConfig.from_server_args(args), 0.5, 1, 1, args, mesh)
+
+
+def configure(folder, **values):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | values))
 
 
 def run_layer(runner, x=X):
@@ -98,7 +104,7 @@ def test_the_next_step_cannot_overwrite_the_cache_slots_of_a_running_one():
 def test_redundant_experts_are_read_in_the_order_of_the_server(tmp_path, tensors, monkeypatch):
     from sgl_jax.srt.eplb import expert_location
 
-    flags = "--ep-dispatch-algorithm static --ep-num-redundant-experts 2".split()
+    flags = "--ep-dispatch-algorithm", "static", "--ep-num-redundant-experts", "2"
     try:
         runner = load(tmp_path, None, *flags)
         order = expert_location.get_global_expert_location_metadata().physical_to_logical_map
@@ -108,6 +114,24 @@ def test_redundant_experts_are_read_in_the_order_of_the_server(tmp_path, tensors
     names = [f"model.layers.1.mlp.experts.{e}.down_proj.weight" for e in np.asarray(order)[1]]
     assert len(names) == 10
     np.testing.assert_array_equal(held, np.stack([tensors[name].T for name in names]))
+
+
+def test_a_checkpoint_with_fp8_attention_keeps_its_experts_as_they_shipped(tmp_path, monkeypatch):
+    tensors = write_checkpoint(tmp_path, **SIZES | {"width": 128})
+    stored = dict(tensors)
+    for name in [name for name in tensors if "_proj" in name]:
+        scales = 2.0 ** rng.integers(-9, -6, np.floor_divide(tensors[name].shape, 128))
+        each = scales.repeat(128, 0).repeat(128, 1)
+        stored[name] = (tensors[name] / each).clip(-448, 448).astype(jnp.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales.astype(np.float32)
+        tensors[name] = stored[name].astype(np.float64) * each
+    save_file(stored, tmp_path / "model.safetensors")
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    configure(tmp_path, quantization_config=fp8)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # Its FP8 attention needs one.
+    runner = load(tmp_path, None)
+    assert runner.model.model.layers[1].mlp.jmoe.weights()["down"].format == "fp8"
+    assert relative_error(run_layer(runner), expected(tensors)) < 1e-5
 
 
 def test_quantized_attention_that_the_stack_cannot_read_is_refused(tmp_path, tensors):
@@ -123,8 +147,40 @@ def test_the_stacks_own_expert_quantization_is_refused(tmp_path, tensors):
 
 
 def test_a_dense_model_is_refused(tmp_path, tensors):
-    config = json.loads((tmp_path / "config.json").read_text())
-    dense = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
-    (tmp_path / "config.json").write_text(json.dumps(config | dense))
+    configure(tmp_path, architectures=["Qwen3ForCausalLM"], model_type="qwen3")
     with pytest.raises(ValueError, match="Qwen3ForCausalLM has no EPMoE"):
         load(tmp_path, None, "--load-format", "dummy")
+
+
+@pytest.fixture
+def command_line(monkeypatch, tmp_path):
+    """What `jmoe serve` would start the server with, when run in the checkpoint's parent."""
+    from sgl_jax import launch_server
+    from sgl_jax.srt.entrypoints import engine
+
+    monkeypatch.chdir(tmp_path.parent)
+    monkeypatch.setattr("sys.argv", ["jmoe"])
+    monkeypatch.setattr(engine, "run_scheduler_process", engine.run_scheduler_process)
+    monkeypatch.setattr(launch_server, "main", lambda: None)
+
+    def parse(*flags):
+        sglang_launch.serve(tmp_path.name, None, flags)
+        return ServerArgs.from_cli(sys.argv[1:])
+
+    return parse
+
+
+def test_the_server_gets_an_absolute_path_and_the_users_flags_win(tmp_path, tensors, command_line):
+    args = command_line()
+    assert (args.model_path, args.served_model_name) == (str(tmp_path), tmp_path.name)
+    assert (args.attention_backend, args.max_total_tokens) == ("native", 8192)
+    assert command_line("--max-total-tokens", "64").max_total_tokens == 64
+    assert (args.host, command_line("--host=127.0.0.2").host) == ("127.0.0.1", "127.0.0.2")
+
+
+def test_a_model_that_the_stack_lacks_is_refused_before_it_starts(tmp_path, tensors, command_line):
+    configure(tmp_path, architectures=["Other"])
+    with pytest.raises(
+        ValueError, match="sglang-jax does not implement Other, the architecture of"
+    ):
+        command_line()

@@ -20,6 +20,7 @@ from jmoe.cli.app import main
 need("sglang-jax", "sglang")
 pytestmark = pytest.mark.slow
 
+COMMON = "--dtype float32 --max-running-requests 8 --precompile-bs-paddings 8"
 SHARDS = "--tp-size 2 --ep-size 2"
 ONE_PROCESS = "--enable-single-process"  # It imports the stack once, and not three times.
 ALONE = f"{ONE_PROCESS} --disable-overlap-schedule"  # Without jmoe, overlap has a race on a CPU.
@@ -72,7 +73,7 @@ def servers(folder, tensors):
                 folder / ("nvfp4" if "checkpoint" in name else "float"),
                 folder / f"{name}.log",
                 None if options is None else options.split(),
-                f"--dtype float32 --max-running-requests 8 --precompile-bs-paddings 8 {flags}".split(),
+                f"{COMMON} {flags}".split(),
                 {
                     "JAX_NUM_CPU_DEVICES": "2" if "--tp-size 2" in flags else "1",
                     "JAX_DUMP_IR_TO": str(folder / f"{name} programs"),

@@ -1,0 +1,114 @@
+"""What the serving adapters do before they need their stacks; tests/serving has the rest."""
+
+import sys
+import types
+
+import pytest
+
+from benchmarks.sglang_server import write_checkpoint
+from jmoe.cli.app import main
+from jmoe.serving import maxtext, seams, sglang_launch, tpu_inference
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    """An installed package, `toy-stack` 1.0, with the function `toy_stack.matmul(lhs, rhs)`."""
+    (tmp_path / "toy_stack.py").write_text("def matmul(lhs, rhs):\n    return lhs * rhs\n")
+    (tmp_path / "toy_stack-1.0.dist-info").mkdir()
+    (tmp_path / "toy_stack-1.0.dist-info" / "METADATA").write_text("Name: toy-stack\nVersion: 1.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv(seams.ANY_VERSION, raising=False)
+    yield
+    sys.modules.pop("toy_stack", None)
+
+
+def stack(version="1.0", seam="toy_stack:matmul", parameters="lhs, rhs"):
+    return seams.Stack(package="toy-stack", version=version, seams={seam: parameters})
+
+
+def test_another_version_is_refused_unless_the_user_insists(toy, monkeypatch):
+    with pytest.raises(ValueError, match=r"at version 1\.0, and jmoe is tested with toy-stack==2"):
+        stack("2").check()
+    assert "toy_stack" not in sys.modules
+    monkeypatch.setenv(seams.ANY_VERSION, "1")
+    stack("2").check()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"parameters": "rhs, lhs"}, r"takes \(lhs, rhs\); jmoe needs it to take \(rhs, lhs\)"),
+        ({"seam": "toy_stack:gone"}, "toy_stack:gone is missing"),
+        ({"seam": "toy_stack.gone:matmul"}, "toy_stack.gone:matmul is missing"),
+    ],
+)
+def test_a_changed_seam_is_refused_whatever_the_version(toy, monkeypatch, change, message):
+    monkeypatch.setenv(seams.ANY_VERSION, "1")
+    with pytest.raises(ValueError, match=rf"{message}.* as in toy-stack==1\.0"):
+        stack(**change).check()
+
+
+def test_a_second_wrapper_replaces_the_first():
+    module = types.SimpleNamespace(double=lambda x: 2 * x)
+    for added in 1, 10:
+        seams.wrap(module, "double", lambda original, x, added=added: original(x) + added)
+    assert module.double(3) == 16
+
+
+@pytest.mark.parametrize("value", ["", "0"])
+def test_the_plugin_imports_nothing_unless_it_is_on(monkeypatch, value):
+    monkeypatch.setenv("JMOE_TPU_INFERENCE", value)
+    before = set(sys.modules)
+    tpu_inference.register()
+    assert set(sys.modules) == before
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("1", "not installed; jmoe is tested with tpu-inference==0"), ("on", "should be 1 for on")],
+)
+def test_the_plugin_never_stays_off_in_silence(monkeypatch, value, message):
+    monkeypatch.setenv("JMOE_TPU_INFERENCE", value)
+    with pytest.raises(ValueError, match=message):
+        tpu_inference.register()
+
+
+def test_the_maxtext_adapter_names_a_bad_format_and_the_version_to_install():
+    with pytest.raises(ValueError, match="int5"):
+        maxtext.install(quantize="int5")
+    with pytest.raises(ValueError, match="not installed; jmoe is tested with maxtext==0"):
+        maxtext.install()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "sglang-jax is not installed; jmoe is tested with sglang-jax==0"),
+        ("--quantize gate=int2,up=int2,down=int4", "sglang-jax is not installed"),
+        ("--quantize gate=int2,up=int2", "should name each of gate, up and down once"),
+        ("--quantize int4 nvfp4", "a server takes one format"),
+        ("--quantize int5", "format is 'int5'"),
+        ("second-model", "'second-model' is no flag of the server"),
+        ("-- --model-path=other", "the server's flags name a model too"),
+        ("-- --moe-backend fused", "--moe-backend is fused"),
+    ],
+)
+def test_serve_refuses_in_one_line(tmp_path, capsys, line, message):
+    write_checkpoint(tmp_path, hidden=32, width=32, experts=2, top_k=1, layers=1, vocab=8)
+    with pytest.raises(SystemExit, match="1"):
+        main(["serve", str(tmp_path), *line.split()])
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        ("cpu", {"TPU_SKIP_MDS_QUERY": "1", "JAX_PLATFORMS": "cpu"}),
+        ("cuda", {"TPU_SKIP_MDS_QUERY": "1"}),
+        ("tpu,cpu", {}),
+    ],
+)
+def test_only_a_server_on_a_tpu_may_ask_the_metadata_server(monkeypatch, device, expected):
+    monkeypatch.setattr(sglang_launch, "os", types.SimpleNamespace(environ={}))
+    assert sglang_launch.device_variables(device) == expected
