@@ -39,7 +39,7 @@ def expected(name):
 def test_a_model_that_orbax_saved_restores_onto_another_device():
     device = jax.devices("cpu")[1]
     graph, shapes = nnx.split(jax.eval_shape(build))
-    here = jax.sharding.SingleDeviceSharding(device)
+    here = jax.sharding.make_single_device_sharding(device)
     with ocp.StandardCheckpointer() as checkpointer:
         shapes = jax.tree.map(lambda array: array.update(sharding=here), shapes)
         model = nnx.merge(graph, checkpointer.restore(DATA / "orbax", shapes))
