@@ -66,9 +66,11 @@ def _dot_on_cpu(rows: jax.Array, kernel: jax.Array) -> jax.Array:
     """
     if rows.shape[0] != 1:
         return _dot(rows, kernel, np.dtype(np.float32))
-    step = math.gcd(len(kernel), 16)
-    kernel = kernel.reshape(-1, step, kernel.shape[1])
-    inputs = lax.optimization_barrier(rows).reshape(-1, step, 1)
-    terms = (kernel[:, j].astype(jnp.float32) * inputs[:, j] for j in range(step))
+    # Each term is one long run of memory, which the CPU prefetches. Eight such runs go fastest,
+    # but sixteen leave half as many sums, and those of a large matrix do not fit a cache.
+    runs = math.gcd(len(kernel), 8 if kernel.size <= 2**22 else 16)
+    kernel = kernel.reshape(runs, -1, kernel.shape[1])
+    inputs = lax.optimization_barrier(rows).reshape(runs, -1, 1)
+    terms = (kernel[j].astype(jnp.float32) * inputs[j] for j in range(runs))
     sums = functools.reduce(operator.add, terms)
     return _dot(jnp.ones((1, len(sums)), jnp.float32), sums, np.dtype(np.float32))

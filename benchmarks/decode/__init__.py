@@ -1,0 +1,1 @@
+"""A whole model decoding on a CPU, in jmoe and in transformers."""

@@ -1,0 +1,45 @@
+"""Draws the README's picture from the measured results: `python -m benchmarks.decode.picture`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from jmoe.cli.eval_plot import bars
+
+RESULTS = Path(__file__).parents[1] / "results"
+PICTURE = Path(__file__).parents[2] / "docs" / "formats.png"
+
+
+def draw(quality: dict[str, Any], speed: dict[str, Any]) -> Figure:
+    """From the JSON of `jmoe eval` and of `benchmarks.decode`."""
+    rows = quality["results"]
+    names = [row["format"] for row in rows]
+    rates = {row["setting"]: row["tokens_per_second"] for row in speed["results"]}
+    charts = {
+        "Model size, GB": ([row["bytes"] / 1e9 for row in rows], "{:.2f}"),
+        "Perplexity": ([row["perplexity"] for row in rows], "{:.2f}"),
+        f"KL from {names[0]}, nats": ([row["kl"] for row in rows], "{:.3f}"),
+        "Tokens a second": ([rates[name] for name in names], "{:.1f}"),
+    }
+    figure = Figure(figsize=(9, 2.2), layout="constrained")
+    figure.suptitle(
+        f"{quality['model']} on {speed['machine']}, by the format of its experts",
+        x=0.005,
+        ha="left",
+        size="medium",
+    )
+    for axes, (title, chart) in zip(
+        figure.subplots(1, 4, sharey=True), charts.items(), strict=True
+    ):
+        bars(axes, title, names, *chart)
+    return figure
+
+
+def committed() -> list[dict[str, Any]]:
+    return [json.loads((RESULTS / f"{name}.json").read_text()) for name in ("quality", "decode")]
+
+
+if __name__ == "__main__":
+    draw(*committed()).savefig(PICTURE, dpi=160)
