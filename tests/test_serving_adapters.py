@@ -90,6 +90,7 @@ def test_the_maxtext_adapter_names_a_bad_format_and_the_version_to_install():
         ("--quantize int5", "format is 'int5'"),
         ("second-model", "'second-model' is no flag of the server"),
         ("-- --model-path=other", "the server's flags name a model too"),
+        ("-- --device cuda --dp-size 2", "native attention gives wrong tokens"),
         ("-- --moe-backend fused", "--moe-backend is fused"),
     ],
 )

@@ -92,7 +92,7 @@ class PlainTpuBackend:
         ]
         x = jnp.pad(x.astype(jnp.bfloat16), [(0, -m % SLAB), (0, encoding.padded_k - weights.k)])
         schedule = make_schedule(groups.bounds, groups.first_expert, m)
-        combine = activation or (lambda product: product)
+        combine: Callable[..., jax.Array] = activation or (lambda product: product)
         out = tpu.multiply(x, matrices, schedule, tpu.kernel_dtype(out_dtype), context, combine)
         return out[:m, : encoding.n].astype(out_dtype)
 

@@ -105,7 +105,7 @@ def _load_weights(
     from_files = modules and not loader.dummy_mode
     if checkpoint := from_files and weights.open_checkpoint(loader.model_config.model_path):
         for path, experts in modules.items():
-            mapping = mappings.get(f"{_GROUP}{path}.wo")
+            mapping: Any = mappings.get(f"{_GROUP}{path}.wo")
             source = mapping and re.search(r"layers\.(\d+)\.", mapping.target_path[1])
             if not source or int(source[1]) not in checkpoint.moe_layers:
                 continue

@@ -34,8 +34,16 @@ def serve(model: str, quantize: LayerFormat | None, flags: Sequence[str]) -> Non
     path = folder if os.path.isdir(folder) else model
     if checkpoint := open_checkpoint(path, revision):
         checkpoint.block(checkpoint.moe_layers[0])  # Bad files are refused in a line, and at once.
-    sglang.STACK.check_version()
     device = _value(flags, "--device") or os.environ.get("JAX_PLATFORMS") or _installed_device()
+    if not _is_tpu(device) and _value(flags, "--dp-size", "--data-parallel-size") not in (
+        None,
+        "1",
+    ):
+        raise ValueError(
+            "with --dp-size above 1, sglang-jax's native attention gives wrong tokens, and on "
+            f"{device} it has no other; start a server for each replica"
+        )
+    sglang.STACK.check_version()
     variables = device_variables(device)
     os.environ.update(variables)
     if "JAX_PLATFORMS" in variables:  # JAX read it when it was imported.

@@ -1,7 +1,11 @@
 """MaxText's own `RoutedMoE`, with the adapter and without it."""
 
 import functools
+import json
 import logging
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import flax.linen
@@ -24,6 +28,7 @@ from maxtext.layers.moe import RoutedMoE  # noqa: E402
 from maxtext.utils import maxtext_utils, sharding  # noqa: E402
 
 ORIGINALS = {name: getattr(RoutedMoE, name) for name in ("__call__", "sparse_matmul")}
+BASE = Path(pyconfig.__file__).parent / "base.yml"
 SETTINGS = {
     "skip_jax_distributed_system": True, "enable_goodput_recording": False,
     "monitor_goodput": False, "enable_checkpointing": False, "log_config": False,
@@ -45,8 +50,7 @@ def unpatched(monkeypatch):
 
 class Subject:
     def __init__(self, devices=4, **settings):
-        base = Path(pyconfig.__file__).parent / "base.yml"
-        self.config = config = pyconfig.initialize(["", str(base)], **SETTINGS | settings)
+        self.config = config = pyconfig.initialize(["", str(BASE)], **SETTINGS | settings)
         self.mesh = maxtext_utils.get_mesh_from_config(config, jax.devices()[:devices])
         with jax.set_mesh(self.mesh), flax.linen.logical_axis_rules(config.logical_axis_rules):
             moe = RoutedMoE(
@@ -83,10 +87,10 @@ class Subject:
         return {jax.tree_util.keystr(path): np.asarray(a) for path, a in leaves}, lowered.as_text()
 
 
-def compare(actual, expected, tolerance=1e-5):
-    assert actual.keys() == expected.keys() and len(expected) >= 7
+def compare(actual, expected, tolerance=1e-5, least=7):
+    assert actual.keys() == expected.keys()
     errors = {key: relative_error(actual[key], a) for key, a in expected.items() if a.any()}
-    assert len(errors) >= 7 and max(errors.values()) < tolerance, errors
+    assert len(errors) >= least and max(errors.values()) < tolerance, errors
     assert not any(actual[key].any() for key in expected.keys() - errors.keys())
 
 
@@ -117,6 +121,15 @@ def test_values_loss_and_gradients_match_on_each_mesh(caplog, settings):
     compare(actual, expected)
     assert "@forward_on_mesh" in program and "ragged_dot" not in program
     assert caplog.text.count("jmoe computes the experts") == 1
+
+
+def test_on_a_mesh_it_matches_maxtext_on_that_mesh_but_for_the_reported_loss():
+    subject = Subject()  # FSDP: its expert parallelism does not run on a CPU.
+    expected = subject.run()[0]
+    adapter.install()
+    actual = subject.run()[0]
+    assert relative_error(actual.pop("[1]['loss']"), expected.pop("[1]['loss']")) > 1e-3
+    compare(actual, expected, least=6)
 
 
 MASK = np.arange(16) < np.array([16, 9, 0, 1])[:, None]
@@ -175,3 +188,30 @@ def test_what_jmoe_would_not_compute_is_refused(settings, reason):
     adapter.install()
     with pytest.raises(ValueError, match=reason):
         Subject(**settings).run()
+
+
+def test_the_documented_launcher_trains_as_maxtext_does_alone(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    launcher = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    settings = SETTINGS | {
+        "hardware": "cpu", "attention": "dot_product", "dataset_type": "synthetic", "steps": 5,
+        "base_num_decoder_layers": 2, "base_num_query_heads": 2, "base_num_kv_heads": 2,
+        "head_dim": 32, "vocab_size": 256, "learning_rate": 0.01, "warmup_steps_fraction": 0,
+        "enable_tensorboard": False, "base_output_directory": tmp_path, "jax_cache_dir": tmp_path,
+    }  # fmt: skip
+
+    def train(script, metrics):
+        words = [f"{key}={value}" for key, value in (settings | {"metrics_file": metrics}).items()]
+        done = subprocess.run(
+            [sys.executable, "-c", script, BASE, *words], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        steps = map(json.loads, metrics.read_text().splitlines())
+        losses = [(step["learning/loss"], step["learning/moe_lb_loss"]) for step in steps]
+        return np.array(losses), done.stderr.count("jmoe computes the experts")
+
+    expected, unlogged = train(re.sub(r".*jmoe.*\n", "", launcher), tmp_path / "alone")
+    actual, logged = train(launcher, tmp_path / "jmoe")
+    assert (unlogged, logged, len(expected)) == (0, 1, 5)
+    assert expected[-1, 0] < expected[0, 0] / 2
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)

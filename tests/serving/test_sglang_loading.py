@@ -42,8 +42,10 @@ def load(folder, quantize, *flags):
     sglang.install(quantize)
     fixed = "--device cpu --dtype float32 --max-total-tokens 64 --max-running-requests 1"
     args = ServerArgs.from_cli(["--model-path", str(folder), *fixed.split(), *flags])
-    mesh = create_device_mesh([1, 1], [1, 1], devices=jax.devices()[:1])
-    return ModelRunner(ModelConfig.from_server_args(args), 0.5, 1, 1, args, mesh)
+    devices, replicas = args.tp_size, args.dp_size
+    shape = [replicas, devices // replicas]
+    mesh = create_device_mesh(shape, [1, 1], devices=jax.devices()[:devices])
+    return ModelRunner(ModelConfig.from_server_args(args), 0.5, devices, replicas, args, mesh)
 
 
 def configure(folder, **values):
@@ -69,6 +71,12 @@ def test_no_float_expert_outlives_loading(tmp_path, tensors, monkeypatch, known_
     floats = [a.shape for a in jax.live_arrays() if a.ndim == 3 and a.size >= 8 * 128 * 64]
     assert floats == []
     assert relative_error(run_layer(runner), expected(with_experts_in("int4", tensors))) < 1e-5
+
+
+def test_replicas_of_attention_share_the_experts(tmp_path, tensors):
+    runner = load(tmp_path, None, "--tp-size=4", "--dp-size=2", "--ep-size=2")
+    x = jax.device_put(X, jax.NamedSharding(runner.mesh, jax.P("data")))
+    assert relative_error(run_layer(runner, x), expected(tensors)) < 1e-5
 
 
 def test_padding_uses_no_expert_and_disturbs_nothing(tmp_path, tensors):

@@ -35,7 +35,6 @@ SERVERS = {
 FULL = {
     "plain in shards": (None, f"{SHARDS} {ALONE}"),
     "int4 split by width": ("--quantize int4", f"--tp-size 2 {ONE_PROCESS}"),
-    "int4 with data parallelism": ("--quantize int4", f"{SHARDS} --dp-size 2 {ONE_PROCESS}"),
     "nvfp4 checkpoint": ("", ONE_PROCESS),
     "int4 in bfloat16": ("--quantize int4", "--dtype bfloat16"),
 }
@@ -131,13 +130,7 @@ def test_jmoe_gives_the_same_tokens_as_the_server_alone(answers, servers, folder
 
 @pytest.mark.parametrize(
     "name",
-    cases(
-        "int4",
-        "nvfp4 in shards",
-        "int4 split by width",
-        "int4 with data parallelism",
-        "nvfp4 checkpoint",
-    ),
+    cases("int4", "nvfp4 in shards", "int4 split by width", "nvfp4 checkpoint"),
 )
 def test_quantized_experts_give_the_reference_tokens_and_stay_packed(
     answers, servers, folder, tensors, name
