@@ -50,7 +50,7 @@ class PlainTpuBackend:
             if block_k % SUBLANES or encoding.k % block_k or (encoding.scale and block_n > 1):
                 yield f"needs K in equal blocks of a multiple of {SUBLANES} inputs, by 1 output"
             elif not fits_at_all([encoding, encoding], tpu.chip_of(target)):
-                yield f"keeps all {encoding.k} inputs of a tile in VMEM, and {target} has too little"
+                yield f"keeps all {encoding.k} inputs of a tile in VMEM; {target} has too little"
 
     def pack(self, weights: PackedWeights, target: Target) -> dict[str, jax.Array]:
         format = weights.format
