@@ -42,7 +42,7 @@ def draw(report: dict[str, Any]) -> Any:
     height = 1 + 0.35 * len(rows)
     figure = Figure(figsize=(11, height + 4.5), layout="constrained")
     figure.suptitle(f"{report['model']}, {report['tokens']:,} tokens", parse_math=False)
-    above, below = figure.subfigures(2, height_ratios=[height, 4])
+    above, below = figure.subfigures(2, height_ratios=[height, 4], squeeze=False).flat
     unit, scale = ("GB", 1e9) if rows[0]["bytes"] >= 1e9 else ("MB", 1e6)
     charts = {
         f"Size, {unit}": ([row["bytes"] / scale for row in rows], "{:.2f}"),

@@ -82,7 +82,7 @@ class Attention(nnx.Module):
     def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """RoPE. Place `i` of a head's first half is paired with place `i` of its second."""
         half = self.config.head_size // 2
-        rates = (self.config.rope_theta ** -(np.arange(half) / half)).astype(np.float32)
+        rates = jnp.asarray(self.config.rope_theta ** -(np.arange(half) / half), jnp.float32)
         angles = lax.broadcast_to_rank(jnp.outer(positions.astype(jnp.float32), rates), x.ndim)
         cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -1,6 +1,7 @@
 """A decoder-only transformer whose feed-forward layers are `jmoe.MoE`s."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,8 @@ class Vocabulary(nnx.Module):
     def embed(self, tokens: jax.Array) -> jax.Array:
         """`[...]` ids to `[..., H]`. An id outside the vocabulary gives NaN."""
         if self.embedding is None:
-            rows = jnp.moveaxis(jnp.take(self.head.kernel.get_value(), tokens, axis=1), 0, -1)
+            table = cast(jax.Array, self.head.kernel.get_value())  # A tied head is never packed.
+            rows = jnp.moveaxis(jnp.take(table, tokens, axis=1), 0, -1)
         else:
             rows = jnp.take(self.embedding.get_value(), tokens, axis=0)
         return rows.astype(jnp.float32) * self.config.embedding_scale

@@ -52,7 +52,7 @@ class Tokenizer:
             if found := _end_ids(_settings(source, file)):
                 ends.update(found)
                 break
-        self.stop: frozenset[int] = frozenset(ends - {None})
+        self.stop = frozenset(id for id in ends if id is not None)
 
     @property
     def has_chat_template(self) -> bool:
