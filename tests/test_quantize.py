@@ -22,7 +22,7 @@ def error(weights, format, method="search"):
     ("format", "nearest", "search"),
     [
         pytest.param("nvfp4", 0.096, 0.082, marks=pytest.mark.every_jax),
-        pytest.param("int4", 0.092, 0.087, marks=pytest.mark.every_jax),
+        pytest.param("int4", 0.092, 0.0825, marks=pytest.mark.every_jax),
         ("mxfp4", 0.117, 0.113),
         ("int4-asym-f16-perm", 0.081, 0.079),
         ("int2-channel", 0.78, 0.39),
@@ -38,6 +38,16 @@ def test_the_search_beats_the_nearest_scale(format, nearest, search):
 )
 def test_the_error_of_wide_formats(format, most):
     assert 0.7 * most < error(WEIGHTS, format) < most
+
+
+def test_only_the_search_for_int4_without_zero_points_gives_negative_scales():
+    def signs(format, method="search"):
+        return set(
+            np.sign(np.float32(quantize(WEIGHTS, format, method=method).arrays["scales"])).flat
+        )
+
+    assert signs("int4") == {-1, 1}
+    assert signs("int4", "nearest") == signs("int4-asym-f16-perm") == signs("int8") == {1}
 
 
 def test_the_search_makes_no_block_worse():

@@ -82,9 +82,9 @@ def decode_scales(scales: jax.Array, format: Format) -> jax.Array:
 
 
 def encode_scales(scales: jax.Array, format: Format) -> jax.Array:
-    """Float32 `scales >= 0` in their stored type, never zero or infinite.
+    """Float32 scales in their stored type, never zero or infinite.
 
-    Powers of two are rounded up, and every other type to nearest.
+    Powers of two are rounded up, and every other type to nearest. e4m3 and e8m0 take no negatives.
     """
     if format.scale == "e4m3":
         return jnp.maximum(MINIFLOATS["e4m3"].encode(scales), 1)
@@ -93,7 +93,8 @@ def encode_scales(scales: jax.Array, format: Format) -> jax.Array:
         return jnp.clip((scales.view(jnp.int32) + (2**23 - 1)) >> 23, 1, 254).astype(jnp.uint8)
     info = jnp.finfo(FLOAT_DTYPES[str(format.scale)])
     smallest = max(float(info.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
-    scales = jnp.clip(scales, smallest, float(info.max))
+    sizes = jnp.clip(jnp.abs(scales), smallest, float(info.max))
+    scales = jnp.where(scales < 0, -sizes, sizes)
     if format.scale == "bf16":
         # XLA may drop a cast that is undone later, and the codes must suit the stored scale.
         scales = lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)

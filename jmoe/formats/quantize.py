@@ -83,7 +83,12 @@ def quantize_matrix(
     )
     factors = _factors(format, blocks.shape[1] * blocks.shape[3])
     if method == "search" and len(factors) > 1:
-        scales = _search(blocks, jnp.stack([scales * f for f in factors]), middle, format)
+        tries = [scales * f for f in factors]
+        if format.element == "int4" and not format.zero_points and format.scale in FLOAT_DTYPES:
+            # Codes run from -8 to 7. A negative scale gives the longer side to positive weights.
+            signed = jnp.where(high > -low, -_covering_scales(-high, -low, format), scales)
+            tries = [scales, *(signed * f for f in factors)]
+        scales = _search(blocks, jnp.stack(tries), middle, format)
 
     stored = lax.optimization_barrier(encode_scales(scales, format))
     scales = decode_scales(stored, format)
