@@ -111,7 +111,7 @@ def main(
     out: Annotated[Path | None, typer.Option(help="Also write the results here, as JSON.")] = None,
     setting: Annotated[list[str] | None, typer.Option(help="Others for transformers.")] = None,
     tokens: Annotated[int, typer.Option(min=CHECKED_TOKENS, help="In each answer.")] = 32,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 3,
     only_int4: Annotated[bool, typer.Option("--only-int4", help="No other format.")] = False,
 ) -> None:
     """Times Granite's decoding on this CPU, in jmoe and in transformers. It needs Linux."""
