@@ -110,7 +110,8 @@ def test_given_routes_with_empty_experts_and_poison_have_clean_gradients(on_inpu
     def dense(w, x, weights):
         return (dense_jax(layer.config, w, x, (ids, weights)) * DY).sum()
 
-    dw, dx, dweights = quickly(jax.grad(dense, (0, 1, 2)))(float_weights(layer), X, weights)
+    expected = quickly(jax.grad(dense, (0, 1, 2)))(float_weights(layer), X, weights)
+    dw, dx, dweights = jax.block_until_ready(expected)  # It reads the arrays that change below.
     x = X.copy()
     x[5] = weights[ids == -1] = clean["up"][1] = clean["down_bias"][3] = np.nan
     run = gradients_of(lambda layer, both, ids: layer.run_experts(both[0], ids, both[1]))

@@ -156,6 +156,9 @@ def test_a_race_is_reported_even_if_a_sound_kernel_follows():
             interpret=pltpu.InterpretParams(detect_races=True),
         )(x).block_until_ready()
 
-    with pytest.raises(RuntimeError, match="data race"), BACKEND.interpreter_faults():
+    # From JAX 0.12, the interpreter raises by itself.
+    with pytest.raises(RuntimeError, match="data race|RACE DETECTED"), BACKEND.interpreter_faults():
         run(racy=True)
+        run(racy=False)
+    with BACKEND.interpreter_faults():
         run(racy=False)
