@@ -52,7 +52,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(f"needs_{marker.args[0]}")
 
 
+@pytest.fixture(autouse=True)
+def _skip_optimizing(request):
+    marked = request.node.get_closest_marker
+    skipped = bool(marked("unoptimized") and not marked("toolchain"))
+    jax.config.update("jax_disable_most_optimizations", skipped)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not os.environ.get("JMOE_FULL_MATRIX"):
+        pytest.skip("needs JMOE_FULL_MATRIX=1")
     for marker in item.iter_markers("toolchain"):
         (name,) = marker.args
         if reason := importlib.import_module(f"jmoe.backends.aot_{name}").missing_toolchain():

@@ -27,6 +27,8 @@ import jmoe
 from jmoe.checkpoints import write
 from jmoe.cli.app import main
 
+pytestmark = pytest.mark.unoptimized
+
 FORMATS = ["fp8", "nvfp4", "int4", "mxfp4", "int2-g16-asym-f16", "int8", "fp8-tensor", "fp8-b32x64"]
 MIXED = {"gate": "int4", "up": "int4", "down": "nvfp4"}
 

@@ -46,7 +46,6 @@ def small_shapes(monkeypatch):
     monkeypatch.setattr(timing, "MIN_SECONDS", 0)
 
 
-@pytest.mark.every_jax
 def test_bench_reports_each_format_and_count(run, small_shapes):
     status, out, err = run("bench --quantize int8 nvfp4 --tokens=1 40 --json granite --backend xla")
     assert (status, err) == (0, "")

@@ -62,7 +62,6 @@ def portable(tmp_path_factory):
     return layer, folder
 
 
-@pytest.mark.every_jax
 def test_the_docs_load_it_in_a_process_that_never_imports_jmoe(portable, tmp_path):
     layer, folder = portable
     page = (ROOT / "docs/export.md").read_text(encoding="utf-8")

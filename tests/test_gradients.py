@@ -35,6 +35,8 @@ from jmoe.backends.targets import parse_target
 from jmoe.export.preparing import lowering_for
 from jmoe.formats.random import random_weights
 
+pytestmark = pytest.mark.unoptimized
+
 X, DY = normal(1, 24, H), normal(2, 24, H)
 QWEN = jmoe.MoEConfig(hidden_size=2048, intermediate_size=768, num_experts=128, top_k=8)
 

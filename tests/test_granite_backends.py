@@ -31,18 +31,32 @@ def tokens():
 
 
 @pytest.fixture(scope="module", params=["fp8", "nvfp4", "int4"])
-def quantized(request):
-    layer = granite().quantize(request.param, method="nearest", backend="xla")
-    return layer, np.asarray(layer(tokens())).astype(np.float64)
+def layer(request):
+    return granite().quantize(request.param, method="nearest", backend="xla")
+
+
+def first_choice(layer, x):
+    ids, weights = layer.route(x)
+    return layer.run_experts(x, ids[:, :1], weights[:, :1])
 
 
 @pytest.mark.parametrize(
-    ("backend", "target"),
-    [pytest.param("pallas-hopper", "cuda-sm90", marks=needs_new_jax), ("pallas-tpu", "tpu-v6e")],
+    ("backend", "target", "call"),
+    [
+        ("pallas-tpu", "tpu-v6e", jmoe.MoE.__call__),
+        pytest.param("pallas-hopper", "cuda-sm90", first_choice, marks=needs_new_jax),
+        pytest.param(
+            "pallas-hopper",
+            "cuda-sm90",
+            jmoe.MoE.__call__,
+            marks=[needs_new_jax, pytest.mark.exhaustive],
+        ),
+    ],
 )
-def test_an_interpreted_kernel_agrees_with_xla(quantized, backend, target):
-    layer, expected = quantized
+def test_an_interpreted_kernel_agrees_with_xla(layer, backend, target, call):
+    expected = np.asarray(call(layer, tokens())).astype(np.float64)
+    prepared = layer.prepare(target=target, backend=backend, interpret=True)
     with get_backend(backend).interpreter_faults():
-        y = np.asarray(layer.prepare(target=target, backend=backend, interpret=True)(tokens()))
+        y = np.asarray(call(prepared, tokens()))
     assert np.linalg.norm(expected) > 0
     assert compare(y, expected, 1e-2) <= 1e-2

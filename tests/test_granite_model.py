@@ -27,6 +27,9 @@ def test_float32_gives_the_tokens_of_transformers(capsys):
     assert ask(capsys, "--dtype", "float32", "--max-tokens", "24")["token_ids"] == GREEDY
 
 
-def test_int4_experts_still_answer(capsys):
-    report = ask(capsys, "--quantize", "int4", "--max-tokens", "8")
-    assert (report["formats"], report["text"]) == (["int4"], "The capital of France is Paris.")
+@pytest.mark.parametrize(
+    "format", ["int4", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in ("fp8", "nvfp4"))]
+)
+def test_quantized_experts_still_answer(capsys, format):
+    report = ask(capsys, "--quantize", format, "--max-tokens", "8")
+    assert (report["formats"], report["text"]) == ([format], "The capital of France is Paris.")

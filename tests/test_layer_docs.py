@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.mark.parametrize("page", ["layer.md", "backends.md", "training.md", "flax.md"])
 def test_the_examples_in_the_docs_run(page, capsys, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from layer_support import EVERYTHING, H, Mirror, assert_close, make_layer, norma
 import jmoe
 from jmoe.backends import batching
 
-pytestmark = pytest.mark.every_jax
+pytestmark = [pytest.mark.every_jax, pytest.mark.unoptimized]
 
 QWEN = jmoe.MoEConfig(hidden_size=2048, intermediate_size=768, num_experts=128, top_k=8)
 X = normal(1, 12, H)

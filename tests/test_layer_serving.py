@@ -19,6 +19,8 @@ from layer_support import (
     random_layer,
 )
 
+pytestmark = pytest.mark.unoptimized
+
 X = normal(1, 40, H)
 REAL = np.arange(len(X)) % 4 == 1
 

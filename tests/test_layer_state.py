@@ -22,6 +22,8 @@ from layer_support import (
 import jmoe
 from jmoe.formats.random import random_weights
 
+pytestmark = pytest.mark.unoptimized
+
 X = normal(1, 5, H)
 MIRROR = Mirror(platforms=("*",))
 SAMPLE = Path(__file__).parent / "data" / "portable_layers.npz"

@@ -21,6 +21,8 @@ from layer_support import (
 
 from jmoe import linen
 
+pytestmark = pytest.mark.unoptimized
+
 X, KEY = normal(1, 6, H), jax.random.key(0)
 
 

@@ -11,6 +11,8 @@ from jmoe.cli import eval_plot, generate
 from jmoe.cli.app import main
 from jmoe.models import load_tokenizer
 
+pytestmark = pytest.mark.unoptimized
+
 MODEL = MODELS / "granitemoe"
 ASK = ["Où?", "--system", "<b>", "--dtype", "float32", "--max-tokens", 40]
 TEXT = "Où est la gare?\nStraight on, and then left.\n"

@@ -10,6 +10,8 @@ from model_support import FAMILIES, edited, expected, tensors_of, tiny
 import jmoe
 from jmoe.models import generate, generation, load_model
 
+pytestmark = pytest.mark.unoptimized
+
 
 def error_of(model, family):
     case = expected(family)

@@ -9,6 +9,8 @@ from layer_support import H, assert_close, config, make_layer, normal
 import jmoe
 from jmoe.backends import check_backend, registry
 
+pytestmark = pytest.mark.unoptimized
+
 EXAMPLE = Path(__file__).parents[1] / "examples" / "abacus"
 
 

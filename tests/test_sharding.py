@@ -27,7 +27,7 @@ from jmoe.layers.sharding import exchange
 
 TESTS = Path(__file__).parent
 # These programs are tiny and run once, so optimizing them would take most of the time.
-QUICK = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+QUICK = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ from layer_support import (
 
 import jmoe
 
+pytestmark = pytest.mark.unoptimized
+
 X, DY = normal(1, 24, H), normal(2, 24, H)
 
 

@@ -18,6 +18,8 @@ from jmoe.backends.targets import attached_device, attached_target, parse_target
 from jmoe.cli import shapes, subjects, timing, tuner
 from jmoe.cli.app import main
 
+pytestmark = pytest.mark.unoptimized
+
 CANDIDATES = [(8,), (16,), (32,)]
 
 

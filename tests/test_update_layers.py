@@ -9,6 +9,8 @@ from layer_support import H, assert_close, config, make_layer, normal, quickly
 
 import jmoe
 
+pytestmark = pytest.mark.unoptimized
+
 X = normal(1, 5, H)
 
 

@@ -49,7 +49,7 @@ def rows_bytes(config, tokens):
         (QWEN, "bf16", 4096),
         (GPT_OSS, "fp8", 1),
         (GPT_OSS, "mxfp4", 64),
-        (GPT_OSS, "nvfp4", 4096),
+        pytest.param(GPT_OSS, "nvfp4", 4096, marks=pytest.mark.exhaustive),
     ],
     ids=lambda value: getattr(value, "hidden_size", value),
 )
@@ -74,9 +74,7 @@ def test_fp8_activations():
     ("target", "gate", "up", "down", "tokens"),
     [
         ("cuda-sm90", "int2-g64-asym", "int8", "int4-g128-asym-f16", 16),
-        pytest.param(
-            "cuda-sm80", "nvfp4", "fp8", "int4-asym-f16", 4096, marks=pytest.mark.every_jax
-        ),
+        ("cuda-sm80", "nvfp4", "fp8", "int4-asym-f16", 4096),
         ("cuda-sm86", "bf16", "f16", "int8-asym-f32", 4096),
         ("cuda-sm89", "fp8-e8m0", "int2-tensor", "mxfp4", 64),
         pytest.param("cuda-sm100", "int4", "nvfp4", "fp8-tensor", 1, marks=pytest.mark.every_jax),

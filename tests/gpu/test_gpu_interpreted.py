@@ -8,12 +8,12 @@ import pytest
 import jmoe
 from jmoe.backends import tuning
 from jmoe.backends.conformance import FORMATS, GROUPS, check_backend
-from jmoe.backends.conformance.suite import MAIN_FORMATS
 from jmoe.backends.registry import get_backend
 from jmoe.formats.random import random_weights
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.unoptimized,
     pytest.mark.timeout(600),
     pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2"),
 ]
@@ -37,7 +37,7 @@ def conform(backend, formats, cases):
 @pytest.mark.parametrize("format", SUPPORTED)
 def test_hopper_formats(format):
     quick = ["formats/every_code", "formats/pack_and_unpack"]
-    conform("pallas-hopper", [format], "formats" if format in MAIN_FORMATS[:3] else quick)
+    conform("pallas-hopper", [format], "formats" if format == "nvfp4" else quick)
 
 
 @pytest.mark.parametrize("group", [g for g in GROUPS if g not in ("formats", "large")])
@@ -53,6 +53,13 @@ def test_mma_formats(format):
 
 def test_mma_cases():
     conform("pallas-mma", ["nvfp4"], ["groups", "formats/layer"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", SUPPORTED)
+@pytest.mark.parametrize("backend", TARGETS)
+def test_every_case_of_every_format(backend, format):
+    conform(backend, [format], "formats")
 
 
 @pytest.mark.every_jax

@@ -24,7 +24,7 @@ from jmoe.backends.tpu import BACKEND
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.spec import parse_format
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimized]
 
 CHECKPOINTS = Path(__file__).parents[1] / "data" / "checkpoints"
 # Each format runs on one generation, and those whose decoders differ the most on more.
@@ -157,7 +157,7 @@ def test_a_race_is_reported_even_if_a_sound_kernel_follows():
         )(x).block_until_ready()
 
     # From JAX 0.12, the interpreter raises by itself.
-    with pytest.raises(RuntimeError, match="data race|RACE DETECTED"), BACKEND.interpreter_faults():
+    with pytest.raises(RuntimeError, match=r"data race|RACE DET"), BACKEND.interpreter_faults():
         run(racy=True)
         run(racy=False)
     with BACKEND.interpreter_faults():

@@ -5,7 +5,7 @@ import pytest
 from jmoe.backends.conformance import check_backend
 from jmoe.backends.tpu_plain import BACKEND
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimized]
 
 
 @pytest.mark.parametrize(
