@@ -11,6 +11,7 @@ import pytest
 import jmoe
 from benchmarks.sass import abstract_layer, compile_kernels
 from jmoe.backends.batching import SCRATCH_LIMIT
+from jmoe.backends.conformance import FORMATS
 from jmoe.cli.shapes import shape_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.toolchain("cuda")]
@@ -88,6 +89,19 @@ def test_every_architecture_and_decoder(target, gate, up, down, tokens):
     # A process compiles for one architecture.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(compile_layer, QWEN, formats, tokens, target, backend).result()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", [f"cuda-sm{n}" for n in (80, 86, 89, 90, 100, 120)])
+def test_every_format_on_every_architecture(target):
+    backend = jmoe.select(QWEN, "int4", target=target).backend
+    assert backend.startswith("pallas-")
+    # f32 runs on bf16's kernels, and JAX 0.12 dumps no kernel that the process has compiled before.
+    for formats in ([f for f in FORMATS if f != "f32" and not f.endswith("perm")], ["f32"]):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            for format in formats:
+                fault = process.submit(compile_layer, QWEN, format, 64, target, backend).exception()
+                assert fault is None, format
 
 
 def test_a_second_architecture_in_one_process_is_refused():
