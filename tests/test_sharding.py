@@ -30,6 +30,7 @@ TESTS = Path(__file__).parent
 QUICK = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "marks", ["not every_jax", pytest.param("every_jax", marks=pytest.mark.every_jax)]
 )
