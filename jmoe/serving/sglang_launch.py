@@ -35,10 +35,8 @@ def serve(model: str, quantize: LayerFormat | None, flags: Sequence[str]) -> Non
     if checkpoint := open_checkpoint(path, revision):
         checkpoint.block(checkpoint.moe_layers[0])  # Bad files are refused in a line, and at once.
     device = _value(flags, "--device") or os.environ.get("JAX_PLATFORMS") or _installed_device()
-    if not _is_tpu(device) and _value(flags, "--dp-size", "--data-parallel-size") not in (
-        None,
-        "1",
-    ):
+    replicas = _value(flags, "--dp-size", "--data-parallel-size")
+    if not _is_tpu(device) and replicas not in (None, "1"):
         raise ValueError(
             "with --dp-size above 1, sglang-jax's native attention gives wrong tokens, and on "
             f"{device} it has no other; start a server for each replica"
