@@ -69,10 +69,8 @@ def test_the_wheel_runs_bench(install, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
-def test_a_git_url_installs_the_command(install, tmp_path):
-    scripts = install(f"git+{ROOT.resolve().as_uri()}")
-    assert "pallas-tpu" in run(scripts / "jmoe", "backends", cwd=tmp_path)
-    assert imported_from(scripts, tmp_path).is_relative_to(tmp_path)
+def test_a_git_url_runs_bench(install, tmp_path):
+    assert bench(install(f"git+{ROOT.resolve().as_uri()}"), tmp_path).is_relative_to(tmp_path)
 
 
 @pytest.mark.slow

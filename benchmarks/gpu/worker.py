@@ -98,7 +98,7 @@ def layer(lock: str, shape: str, contender: str, format: str, tokens: list[int])
     with _locked(lock, fcntl.LOCK_EX):
         for count, calls, batches, error, work in ready:
             _report(started=count)
-            # On a CPU the kernels are interpreted, and a healthy row outlasts ROW_SECONDS.
+            # On a CPU the kernels are interpreted, and a healthy row can outlast ROW_SECONDS.
             signal.alarm(COMPILE_SECONDS if jax.default_backend() == "cpu" else ROW_SECONDS)
             if error <= tolerance:
                 seconds = min(map(_seconds, batches)) / calls

@@ -16,7 +16,7 @@ CHECKOUT = Path(__file__).parents[2]
 @pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
 def test_the_tiny_run_checks_and_times(tmp_path):
-    contenders = ["xla", "lax.ragged_dot", "vLLM"]
+    contenders = ["pallas-hopper", "lax.ragged_dot", "vLLM"]
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--out", tmp_path / "gpu.json"]
     command += [f"--contender={name}" for name in contenders]
     done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True)

@@ -156,8 +156,8 @@ def test_a_race_is_reported_even_if_a_sound_kernel_follows():
             interpret=pltpu.InterpretParams(detect_races=True),
         )(x).block_until_ready()
 
-    # From JAX 0.12, the interpreter raises by itself.
-    with pytest.raises(RuntimeError, match=r"data race|RACE DET"), BACKEND.interpreter_faults():
+    report = "data race|RACE DETECTED"  # From JAX 0.12, the interpreter raises by itself.
+    with pytest.raises(RuntimeError, match=report), BACKEND.interpreter_faults():
         run(racy=True)
         run(racy=False)
     with BACKEND.interpreter_faults():
