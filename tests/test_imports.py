@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 LEVELS = [
     ["pallas_kernels"],
     ["jmoe._checks", "jmoe._compat", "jmoe._config", "jmoe.activation", "jmoe.routing"],
-    ["jmoe.formats"],
+    ["jmoe._files", "jmoe.formats"],
     ["jmoe.backends"],
     ["jmoe.layers"],
     # The suite is a user of the layer, although it is found among the backends.

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 
 from jmoe._config import config_path
+from jmoe._files import Destination
 from jmoe.backends.protocol import Context
 from jmoe.backends.targets import attached_device, target_of
 
@@ -86,9 +87,9 @@ def save(key: str, winner: str, seconds: Mapping[str, float]) -> None:
             table = {}
         entry = {"winner": winner, "seconds": dict(seconds), "jax": jax.__version__}
         table.setdefault(attached_device().device_kind, {})[key] = entry
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        draft.replace(path)
+        text = json.dumps(table, indent=2, sort_keys=True) + "\n"
+        with Destination(path.parent, (path.name,), overwrite=True).staging() as folder:
+            (folder / path.name).write_text(text, encoding="utf-8")
     _load.cache_clear()
 
 

@@ -8,7 +8,6 @@ import dataclasses
 import itertools
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -159,6 +158,4 @@ def write_file(
         for name, piece in data:
             file.seek(8 + len(text) + position[name])
             position[name] += file.write(piece.tobytes())
-        file.flush()
-        os.fsync(file.fileno())
     assert all(at == header[name]["data_offsets"][1] for name, at in position.items())

@@ -1,16 +1,14 @@
 """Writes a model again with its experts quantized, one matrix at a time."""
 
-import contextlib
 import copy
 import dataclasses
 import fnmatch
 import json
 import math
-import os
 import re
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +17,19 @@ import numpy as np
 
 from jmoe.checkpoints import compressed_tensors
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
+from jmoe.checkpoints.destination import CONFIG, check_folder, checkpoint_destination
 from jmoe.checkpoints.matrix import Matrix
 from jmoe.checkpoints.reading import read_as
 from jmoe.checkpoints.schemes import CONFIG_KEYS, SIDE_FILES
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.checkpoints.source import INDEX
-from jmoe.checkpoints.tensors import DTYPES, Tensor, write_file
+from jmoe.checkpoints.tensors import DTYPES, Tensor, read_header, write_file
 from jmoe.formats.spec import Format
 from jmoe.layers.config import LayerFormat, projection_formats, projection_shapes
 
 # Beside the shards, every file at the top of the folder is copied but these.
 _NOT_COPIED = (
-    ".*", "config.json", *SIDE_FILES, "*.index.json",
+    ".*", CONFIG, *SIDE_FILES, "*.index.json",
     "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx",
 )  # fmt: skip
 _QUANTIZED = re.compile(r".*(qweight|weight_packed|weight_scale\w*|_scale_inv|_blocks)")
@@ -86,14 +85,16 @@ class Conversion:
         for width in {config.intermediate_size, (config.shared_expert or config).intermediate_size}:
             for part, (k, _) in projection_shapes(config, width).items():
                 compressed_tensors.check_writable(self.formats[part], k)
-        self._check_destination()
+        self._check_folder()
 
         tensors = checkpoint.shards.fetch(list(checkpoint.shards.files))
+        blocks = {layer: checkpoint.block(layer) for layer in checkpoint.moe_layers}
+        tensors |= _unlisted(tensors, list(blocks.values()))
+        self._inputs = {tensor.path for tensor in tensors.values() if tensor.path}
         self.bytes_before = sum(tensor.nbytes for tensor in tensors.values())
         # A shard for each layer lets a reader of one layer fetch no more than that.
         shards = {-1: _Shard()} | {layer: _Shard() for layer in range(checkpoint.depth)}
-        for layer in checkpoint.moe_layers:
-            block = checkpoint.block(layer)
+        for layer, block in blocks.items():
             shards[layer].matrices.update(self._matrices(block))
             for name in block.expert_tensors:
                 del tensors[name]
@@ -110,26 +111,39 @@ class Conversion:
         self.bytes_after = sum(t.nbytes for shard in self._shards for t in shard.tensors())
 
     def write(self, advance: Advance = lambda steps: None) -> None:
-        """Writes under a hidden name, and gives the folder its own only once it is complete."""
-        originals = self._checkpoint.source.folder(without=_NOT_COPIED)
-        self._out.parent.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(self._out.parent).free) < self.bytes_after:
-            raise OSError(
-                f"no space for {self._out}: it needs {self.bytes_after:,} bytes, and the disk has "
-                f"{free:,} free"
-            )
-        with self._staging() as folder:
-            for path in originals.iterdir():
-                if path.is_file() and not any(fnmatch.fnmatch(path.name, p) for p in _NOT_COPIED):
+        """Writes under hidden names, and replaces old files only once all the new are whole."""
+        originals = [
+            path
+            for path in self._checkpoint.source.folder(without=_NOT_COPIED).iterdir()
+            if path.is_file()
+        ]
+        copies = [p for p in originals if not any(fnmatch.fnmatch(p.name, n) for n in _NOT_COPIED)]
+        shards = {
+            f"model-{number:05}-of-{len(self._shards):05}.safetensors": shard
+            for number, shard in enumerate(self._shards, 1)
+        }
+        names, inputs = [*shards, *(path.name for path in copies)], [*self._inputs, *originals]
+        with checkpoint_destination(self._out, names, inputs, self._overwrite).staging() as folder:
+            if (free := shutil.disk_usage(folder).free) < self.bytes_after:
+                raise OSError(
+                    f"no space for {self._out}: it needs {self.bytes_after:,} bytes, and the disk "
+                    f"has {free:,} free"
+                )
+            try:
+                for path in copies:
                     shutil.copyfile(path, folder / path.name)
-            files: dict[str, str] = {}
-            for number, shard in enumerate(self._shards, 1):
-                file = f"model-{number:05}-of-{len(self._shards):05}.safetensors"
-                write_file(folder / file, shard.tensors(), shard.data(advance))
-                files |= {tensor.name: file for tensor in shard.tensors()}
-            index = {"metadata": {"total_size": self.bytes_after}, "weight_map": files}
-            _write_json(folder / INDEX, index)
-            _write_json(folder / "config.json", self._config())  # Last: nothing loads without it.
+                for file, shard in shards.items():
+                    write_file(folder / file, shard.tensors(), shard.data(advance))
+                files = {t.name: file for file, shard in shards.items() for t in shard.tensors()}
+                index = {"metadata": {"total_size": self.bytes_after}, "weight_map": files}
+                _write_json(folder / INDEX, index)
+                _write_json(folder / CONFIG, self._config())  # Last: nothing loads without it.
+            except OSError as error:
+                raise OSError(f"{self._out} was not written: {error}") from error
+            self._check_folder()  # Something may have been put there since.
+
+    def _check_folder(self) -> None:
+        check_folder(self._out, Path(self._checkpoint.settings.file).parent, self._overwrite)
 
     def _matrices(self, block: Block) -> Iterator[tuple[str, tuple[Matrix, Format]]]:
         """The standard describes linear modules, so stacked experts become one module each."""
@@ -147,44 +161,22 @@ class Conversion:
         described = compressed_tensors.quantization_config(self.formats, self._checkpoint.depth)
         return config | {"quantization_config": described}
 
-    def _check_destination(self) -> None:
-        out = self._out
-        if not out.exists():
-            return
-        if not out.is_dir():
-            raise FileExistsError(f"{out} exists and is no folder")
-        if Path(self._checkpoint.settings.file).parent.resolve().is_relative_to(out):
-            raise FileExistsError(f"{out} holds the model that is being read; write elsewhere")
-        if any(out.iterdir()):
-            if not self._overwrite:
-                raise FileExistsError(f"{out} exists and is not empty; --overwrite replaces it")
-            if not (out / "config.json").exists():
-                raise FileExistsError(f"{out} has no config.json; only a checkpoint is replaced")
-        if os.path.ismount(out):
-            raise OSError(f"{out} is a mount point, which cannot be replaced; name a folder in it")
 
-    @contextlib.contextmanager
-    def _staging(self) -> Iterator[Path]:
-        out = self._out
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            try:
-                yield new
-            except OSError as error:
-                raise OSError(f"{out} was not written: {error}") from error
-            self._check_destination()  # Something may have been put there since.
-            try:
-                if out.exists():
-                    out.rename(old)
-                new.rename(out)
-            finally:
-                if old.exists() and not out.exists():
-                    old.rename(out)
+def _unlisted(listed: Mapping[str, Tensor], blocks: Sequence[Block]) -> dict[str, Tensor]:
+    """Tensors that the shards hold and the index leaves out. transformers loads them too."""
+    paths = sorted({tensor.path for tensor in listed.values() if tensor.path})
+    found = {n: t for path in paths for n, t in read_header(path).items() if n not in listed}
+    for name, tensor in found.items():
+        if name.startswith(tuple(block.prefix for block in blocks)):
+            raise CheckpointError(f"{tensor} is in an MoE block, but {INDEX} does not list it")
+    if found:
+        warnings.warn(
+            f"{INDEX} leaves out {len(found)} of the tensors in the shards, such as "
+            f"{next(iter(found.values()))}; they are copied with the others",
+            stacklevel=3,
+        )
+    return found
 
 
 def _write_json(path: Path, value: object) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        json.dump(value, file, indent=2)
-        file.flush()
-        os.fsync(file.fileno())
+    path.write_text(json.dumps(value, indent=2), encoding="utf-8")

@@ -32,6 +32,9 @@ _LISTS = {
     "--quantize": re.compile(rf"({'|'.join(FAMILIES)})(-\w+)*", re.IGNORECASE),
 }
 
+#: Signals that end a command. They go by name, since Windows has no SIGHUP.
+_ENDINGS = ("SIGTERM", "SIGHUP")
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 for command in COMMANDS:
     app.command(short_help=str(command.__doc__).partition("\n")[0])(command)  # Never cut short.
@@ -74,7 +77,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. With `JMOE_TRACEBACK=1`, an error shows its traceback."""
     words = list(_repeat_options(sys.argv[1:] if arguments is None else arguments))
     # Exiting by an exception lets a command remove what it has half written.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    before = {
+        ending: signal.signal(ending, lambda number, _: sys.exit(128 + number))
+        for ending in signal.Signals
+        if ending.name in _ENDINGS and signal.getsignal(ending) != signal.SIG_IGN  # As by nohup.
+    }
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: console.note(f"warning: {_one_line(text)}")  # type: ignore[assignment]
@@ -86,4 +93,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         console.note(f"error: {kind}{_one_line(error)}")
         sys.exit(1)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for ending, handler in before.items():
+            signal.signal(ending, handler)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jmoe._files import Destination
+
 SUFFIXES = (".png", ".svg", ".pdf")
 GREY, BLUE = "#8c959f", "#2f6fb5"
 
@@ -25,12 +27,8 @@ def check(path: Path, overwrite: bool) -> None:
 
 
 def write(report: dict[str, Any], path: Path) -> None:
-    partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
-    try:
-        draw(report).savefig(partial, format=path.suffix[1:].lower(), dpi=150)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with Destination(path.parent, (path.name,), overwrite=True).staging() as folder:
+        draw(report).savefig(folder / path.name, format=path.suffix[1:].lower(), dpi=150)
 
 
 def draw(report: dict[str, Any]) -> Any:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
+from jmoe._files import Destination, PathLike
 from jmoe.backends.selection import BackendChoice
-from jmoe.export.destination import Destination, PathLike
 from jmoe.layers.moe import MoE
 
 

@@ -14,12 +14,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jmoe import _checks, _compat
+from jmoe._files import Destination, PathLike
 from jmoe.backends.protocol import Target
 from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import BackendChoice
 from jmoe.backends.targets import parse_target
 from jmoe.backends.xla.forms import ANY_PLATFORM
-from jmoe.export.destination import Destination, PathLike
 from jmoe.export.preparing import lowering_for, prepared
 from jmoe.layers.moe import MoE
 

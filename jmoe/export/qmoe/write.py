@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from jmoe._files import Destination
 from jmoe.backends.registry import FALLBACK
 from jmoe.backends.weights import as_weights
-from jmoe.export.destination import Destination
 from jmoe.export.qmoe import operator
 from jmoe.export.qmoe.matrices import Matrices, pack_bytes
 from jmoe.layers.config import MoEConfig
