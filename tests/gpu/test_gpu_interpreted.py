@@ -95,8 +95,11 @@ def test_tilings_that_small_problems_do_not_pick(monkeypatch, shape, sizes, k):
     assert multiply(sizes, k) < 4e-3
 
 
+@pytest.mark.every_jax
 def test_a_missing_fence_is_reported(monkeypatch):
-    monkeypatch.setattr("pallas_kernels.gpu.interpreted.Interpreted.fence", lambda self: None)
-    with pytest.raises(AssertionError, match="race"):
+    # From JAX 0.12, the interpreter raises by itself.
+    reported = pytest.raises((AssertionError, RuntimeError), match=r"found a race|RACE DETECTED")
+    with monkeypatch.context() as patch, reported:
+        patch.setattr("pallas_kernels.gpu.interpreted.Interpreted.fence", lambda self: None)
         multiply([2, 2, 2])
-    jax.clear_caches()
+    assert multiply([2, 2, 2]) < 4e-3  # The race leaves nothing behind.
