@@ -5,11 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from layer_support import BIASES, XLA, Mirror, make_layer
+from layer_support import BIASES, XLA, H, Mirror, assert_close, dense_reference, make_layer, normal
 
 import jmoe
+from jmoe.backends import Experts
 from jmoe.backends.composed import run_composed
 from jmoe.backends.first_use import suspended
+from jmoe.backends.registry import BUILT_IN, get_backend
 from jmoe.formats.packed import pack_fields, unpack_fields
 from jmoe.formats.random import random_weights
 
@@ -117,3 +119,70 @@ def test_a_layer_checks_the_form_that_it_will_run():
     undeclared = ForgetsBiases()
     undeclared.fused_features -= {"biases"}
     assert make_layer(0, *BIASES).prepare(backend=undeclared).selection.check == "passed"
+
+
+CLAMPED = jmoe.Activation(alpha=1.702, beta=1, limit=7)  # As in gpt-oss.
+
+
+class PlainSwiglu(Mirror):
+    """Its fused form takes the default for some fields of the activation, and counts its calls."""
+
+    probe_tokens = (512,)
+
+    def __init__(self, ignored, declared=()):
+        super().__init__()
+        self.defaults = {name: getattr(jmoe.Activation, name) for name in ignored}
+        self.fused_features = {"gate", "silu activation", *(f"activation {n}" for n in declared)}
+        self.fused = 0
+
+    def run_experts(self, x, ids, weights, experts, context):
+        self.fused += 1
+        activation = dataclasses.replace(experts.activation, **self.defaults)
+        experts = dataclasses.replace(experts, activation=activation)
+        return run_composed(self, x, ids, weights, experts, context)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("changes", [{}, {"alpha": 1.702}, {"beta": 1}, {"limit": 7}], ids=str)
+def test_a_fused_form_gets_only_the_activations_that_it_declares(changes):
+    backend, x = PlainSwiglu(ignored=("alpha", "beta", "limit")), 8 * normal(0, 3, H)
+    with suspended():
+        layer = make_layer(activation=jmoe.Activation(**changes)).prepare(backend=backend)
+    assert_close(layer(x), dense_reference(layer, x, *layer.route(x)))
+    assert bool(backend.fused) == (not changes)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("field", ["alpha", "beta", "limit"])
+def test_the_check_sees_a_field_that_is_declared_and_ignored(field):
+    backend = PlainSwiglu(ignored=[field], declared=("alpha", "beta", "limit"))
+    with pytest.raises(ValueError, match="differs from xla"):
+        make_layer(activation=CLAMPED, dtype=jnp.bfloat16).prepare(backend=backend)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("limit", [7, 1e30])
+def test_a_kernel_that_clamps_passes(limit):
+    backend = PlainSwiglu(ignored=(), declared=("alpha", "beta", "limit"))
+    layer = make_layer(activation=dataclasses.replace(CLAMPED, limit=limit), dtype=jnp.bfloat16)
+    assert layer.prepare(backend=backend).selection.check == "passed" and backend.fused
+
+
+def experts_with(activation):
+    w = weights("nvfp4").packed
+    return Experts(gate=w, up=w, down=w, first_expert=0, count=2, activation=activation)
+
+
+def test_a_new_field_is_a_feature_once_it_is_set():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Leaky(jmoe.Activation):
+        negative_slope: float = 0.0
+
+    plain = {"gate", "silu activation"}
+    assert experts_with(Leaky()).features == plain
+    assert experts_with(Leaky(negative_slope=0.1)).features == plain | {"activation negative slope"}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_built_in_backend_fuses_a_clamped_activation(name):
+    assert experts_with(CLAMPED).features <= get_backend(name).fused_features

@@ -32,6 +32,7 @@ _TOKENS = (1, 512)  # A decode form and a prefill form, unless a backend gives `
 TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-4}  # For the worst row or column, not the mean.
 # A last-bit difference in a hidden row can move its FP8 code by a whole step, of about 9%.
 _ROUNDED_LAYER_TOLERANCE = 0.15
+_LARGEST_INPUTS = 1e4  # A limit such as 1e30 stands for none, and reaching it would overflow.
 
 _suspended = contextvars.ContextVar("suspended", default=False)
 
@@ -61,6 +62,15 @@ class _Probe:
         if self.activation and self.problem.activations:
             return _ROUNDED_LAYER_TOLERANCE
         return TOLERANCES[self.problem.dtype.name]
+
+    @property
+    def input_sizes(self) -> tuple[float, ...]:
+        """The rms of each batch of tokens, which is also that of their first projections.
+
+        At 1 the activation curves, so its alpha and beta show. At its limit, a third is clamped.
+        """
+        limit = self.activation.limit if self.activation else None
+        return (1.0,) if limit is None else (1.0, min(limit, _LARGEST_INPUTS))
 
 
 def choose_checked(
@@ -128,16 +138,20 @@ def _compare(runner: Runner, probe: _Probe, device: jax.Device) -> str | None:
     forms = getattr(runner.backend, "probe_tokens", _TOKENS)
     exact = dataclasses.replace(runner.context, dtype=np.dtype(np.float32))
     reference = Runner(registry.get_backend(registry.FALLBACK), exact)
-    inputs = _inputs(probe, max(*forms, *_TOKENS))
+    batches = [_inputs(probe, max(*forms, *_TOKENS), size) for size in probe.input_sizes]
     with jax.default_device(device):
         weights = _weights(probe)
-        expected = _run(reference, probe, weights, inputs[0].astype(np.float32), *inputs[1:])
+        answers = [_run(reference, probe, weights, x.astype(np.float32), *r) for x, *r in batches]
         try:
             weights = [repack(runner, projection) for projection in weights]
-            results = [_run(runner, probe, weights, *(a[:t] for a in inputs)) for t in forms]
+            results = [
+                (_run(runner, probe, weights, *(a[:tokens] for a in batch)), expected)
+                for batch, expected in zip(batches, answers, strict=True)
+                for tokens in forms
+            ]
         except Exception as error:  # Compilers and drivers raise many kinds.
             return f"failed its first-use check with {summarize(error)}"
-    for result in results:
+    for result, expected in results:
         difference = _worst_difference(result, expected)
         if not difference <= probe.tolerance:
             return (
@@ -153,10 +167,10 @@ def summarize(error: Exception) -> str:
     return f"{type(error).__name__}: {cause}"
 
 
-def _inputs(probe: _Probe, tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _inputs(probe: _Probe, tokens: int, size: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Tokens, ids and weights. Any first few of them are a smaller batch with the same answers."""
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((tokens, probe.problem.projections[0].k), np.float32)
+    x = size * rng.standard_normal((tokens, probe.problem.projections[0].k), np.float32)
     ids = rng.integers(probe.experts, size=(tokens, min(probe.experts, _TOP_K)), dtype=np.int32)
     ids[2::7, -1] = probe.experts  # No expert.
     weights = np.where(ids < probe.experts, rng.uniform(0.5, 1, ids.shape), 0)

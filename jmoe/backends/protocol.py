@@ -1,7 +1,7 @@
 """What a backend is asked, and what it must answer."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import jax
@@ -10,6 +10,28 @@ import numpy as np
 from jmoe.activation import Activation
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.spec import Format
+
+#: A field's feature is its name with spaces for underscores, unless it is here.
+_FEATURE_NAMES = {
+    "expert_scale": "expert scales",
+    "permuted": "input permutations",
+    **dict.fromkeys(("gate_bias", "up_bias", "down_bias"), "biases"),
+}
+
+
+def _options(
+    record: "Problem | Format | Experts | Activation", but: Iterable[str]
+) -> Iterator[str]:
+    """A feature for each field of `record` that is not at its default, leaving out those in `but`.
+
+    So a field that is added to a record is refused for every backend until one declares it.
+    """
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        if field.name in but or value is field.default:
+            continue
+        if field.default is None or value != field.default:  # Arrays are never compared.
+            yield _FEATURE_NAMES.get(field.name, field.name.replace("_", " "))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,15 +82,12 @@ class Problem:
         needed = {f"{self.dtype.name} arithmetic"}
         if self.activations:
             needed.add(f"{self.activations} activations")
+        needed.update(_options(self, but=("projections", "dtype", "activations")))
         for format in (projection.format for projection in self.projections):
             needed.add(f"{format.element} elements")
-            optional = {
-                f"{format.scale} scales": format.is_quantized,
-                "zero points": format.zero_points,
-                "expert scales": format.expert_scale,
-                "input permutations": format.permuted,
-            }
-            needed |= {feature for feature, used in optional.items() if used}
+            if format.is_quantized:
+                needed.add(f"{format.scale} scales")
+            needed.update(_options(format, but=("element", "scale", "block_k", "block_n")))
         return frozenset(needed)
 
 
@@ -126,15 +145,15 @@ class Experts:
     @property
     def features(self) -> frozenset[str]:
         """What a backend must list in `fused_features` for its `run_experts` to be used."""
-        biases = (self.gate_bias, self.up_bias, self.down_bias)
-        optional = {
-            f"{self.activation.function} activation": True,
-            "gate": self.gate is not None,
-            "no gate": self.gate is None,
-            "biases": any(bias is not None for bias in biases),
-            "weight on input": self.weight_on_input,
-        }
-        return frozenset(feature for feature, used in optional.items() if used)
+        always = ("gate", "up", "down", "first_expert", "count", "activation")
+        return frozenset(
+            {
+                "no gate" if self.gate is None else "gate",
+                f"{self.activation.function} activation",
+                *(f"activation {name}" for name in _options(self.activation, but=("function",))),
+                *_options(self, but=always),
+            }
+        )
 
 
 class Backend(Protocol):

@@ -38,6 +38,7 @@ class TpuBackend:
     )
     fused_features = frozenset(
         ["gate", "no gate", "biases", "weight on input"]
+        + ["activation alpha", "activation beta", "activation limit"]
         + [f"{function} activation" for function in _ACTIVATIONS]
     )
 

@@ -35,6 +35,7 @@ class GpuBackend(abc.ABC):
     )
     fused_features = frozenset(
         {"gate", "no gate", "biases"}
+        | {"activation alpha", "activation beta", "activation limit"}
         | {f"{name} activation" for name in ("silu", "gelu", "gelu_tanh", "relu", "relu2")}
     )
 
