@@ -1,5 +1,7 @@
 """Checks of arguments. Each error names the argument, what it was and what it should be."""
 
+import dataclasses
+import math
 import numbers
 from typing import Any
 
@@ -14,6 +16,42 @@ FLOATS = ("bfloat16", "float16", "float32", "float64")
 def check_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} is {value!r}; it should be a positive integer")
+
+
+def flag(name: str, value: object) -> bool:
+    """True or False, which 1 and 0 also spell. Anything else would pass by its truth value."""
+    if np.ndim(value) != 0 or value not in (0, 1):  # type: ignore[arg-type]
+        raise TypeError(f"{name} is {value!r}; it should be True or False")
+    return bool(value)
+
+
+def finite_number(name: str, value: Any) -> float:
+    """A Python float, since a NumPy scalar would promote the arrays that it meets."""
+    is_number = isinstance(value, numbers.Real) or (
+        isinstance(value, np.generic | np.ndarray | jax.Array)
+        and value.shape == ()
+        and jnp.isdtype(value.dtype, ("integral", "real floating"))
+    )
+    if isinstance(value, bool) or not is_number or not math.isfinite(value):
+        raise ValueError(f"{name} is {value!r}; it should be a finite number")
+    return float(value)
+
+
+def settle_fields(record: Any) -> None:
+    """Checks each `bool`, `int` and `float` field of a frozen dataclass, and gives it that type.
+
+    An `int` is a count. None leaves an optional number unset, and a flag off if it is by default.
+    """
+    for field in dataclasses.fields(record):
+        name, value = field.name, getattr(record, field.name)
+        if field.type is bool:
+            value = False if value is None and field.default is False else flag(name, value)
+        elif field.type is int:
+            check_count(name, value)
+            value = int(value)
+        elif field.type is float or (field.type == float | None and value is not None):
+            value = finite_number(name, value)
+        object.__setattr__(record, name, value)
 
 
 def check_type(name: str, value: Any, *kinds: type | None) -> None:
@@ -72,6 +110,17 @@ def _array(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     try:
-        return jnp.asarray(value)
+        return jnp.asarray(jax.tree.map(_saturated, value))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} is a {type(value).__name__}; it should be an array") from error
+
+
+def _saturated(value: Any) -> Any:
+    """Integers that JAX would cut to 32 bits, clipped to that range so that they cannot wrap."""
+    if type(value) is int:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+        return min(max(value, limits.min), limits.max)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype in (np.int64, np.uint64):
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        return np.clip(value, limits.min, limits.max)
+    return value

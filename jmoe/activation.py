@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+
+from jmoe import _checks
 
 _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": lambda x: x * jax.lax.logistic(x),
@@ -41,11 +42,7 @@ class Activation:
             raise ValueError(
                 f"function is {self.function!r}; it should be one of {', '.join(_FUNCTIONS)}"
             )
-        for name in ("alpha", "beta", *(() if self.limit is None else ("limit",))):
-            value = getattr(self, name)
-            if not isinstance(value, numbers.Real) or not math.isfinite(value):
-                raise ValueError(f"{name} is {value!r}; it should be a finite number")
-            object.__setattr__(self, name, float(value))  # A NumPy scalar would promote.
+        _checks.settle_fields(self)
         if self.alpha != 1 and self.function != "silu":
             raise ValueError(f"alpha is {self.alpha}, but only silu has one, not {self.function}")
         if self.limit is not None and not self.limit > 0:

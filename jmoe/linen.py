@@ -10,6 +10,7 @@ from flax.core import FrozenDict
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jmoe import _checks
 from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers import moe
 from jmoe.layers.arrays import checked_arrays
@@ -47,6 +48,7 @@ class MoE(nn.Module):
     mesh_axes: AxisMapping | None = None
 
     def __post_init__(self) -> None:
+        _checks.flag("trainable", self.trainable)
         for name in ("format", "mesh_axes"):  # Linen hashes a module by its attributes.
             if isinstance(value := getattr(self, name), dict):
                 setattr(self, name, FrozenDict(value))

@@ -1,7 +1,6 @@
 """From a router's logits to each token's experts and their weights."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import jax
@@ -27,8 +26,7 @@ class GroupLimit:
     rank_by: int = 1
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            _checks.check_count(field.name, getattr(self, field.name))
+        _checks.settle_fields(self)
         if self.keep > self.groups:
             raise ValueError(f"keep is {self.keep}; it should be at most groups, {self.groups}")
 
@@ -67,8 +65,9 @@ class SparseMixer:
     jitter: float = 0.01
 
     def __post_init__(self) -> None:
-        if not 0 <= self.jitter < math.inf:
-            raise ValueError(f"jitter is {self.jitter}; it should be finite and not negative")
+        _checks.settle_fields(self)
+        if self.jitter < 0:
+            raise ValueError(f"jitter is {self.jitter}; it should not be negative")
 
     def __call__(self, logits: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
         best, ids = largest(logits, top_k)
@@ -104,9 +103,7 @@ class Routing:
     def __post_init__(self) -> None:
         if self.score not in ("softmax", "sigmoid"):
             raise ValueError(f"score is {self.score!r}; it should be 'softmax' or 'sigmoid'")
-        if not math.isfinite(self.scale):
-            raise ValueError(f"scale is {self.scale}; it should be finite")
-        object.__setattr__(self, "scale", float(self.scale))  # A NumPy scalar would promote.
+        _checks.settle_fields(self)
         _checks.check_type("group_limit", self.group_limit, GroupLimit, None)
         if self.function is None:
             return

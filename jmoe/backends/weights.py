@@ -97,6 +97,7 @@ class QuantizedWeights:
         if backend is None and self.prepared_for:
             backend = self.prepared_for._named
         problem = problem_of([self.packed], dtype, activation_format)
+        interpret = _checks.flag("interpret", interpret)
         return self._repacked(choose_checked(problem, resolve_target(target), backend, interpret))
 
     def portable(self) -> "QuantizedWeights":

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jmoe.formats.elements import MINIFLOATS, decode_scales, encode_scales
 from jmoe.formats.packed import PackedWeights, from_blocks, pack_fields, to_blocks
@@ -21,7 +22,7 @@ def quantize(weights: Any, format: str | Format, *, method: str = "search") -> P
 
     With `method="nearest"` each block gets the scale that just covers its values. `"search"` also
     tries others, and keeps the one with the least squared error. Weights that are not finite, or
-    too large for the format, are refused unless they are traced.
+    out of the format's range, are refused unless they are traced.
     """
     format = parse_format(format)
     weights = weights if isinstance(weights, jax.Array) else np.asarray(weights)
@@ -50,7 +51,19 @@ def check_quantized(finite: Any, in_range: Any, format: Format, name: str) -> No
     if not finite:
         raise ValueError(f"the weights of {name} hold NaN or infinity; they should be finite")
     if not in_range:
-        raise ValueError(f"the weights of {name} are too large for {format}")
+        if "f16" not in (format.element, format.scale):
+            raise ValueError(f"the weights of {name} are too large for {format}")
+        raise ValueError(
+            f"the weights of {name} are too small or too large for {format}, whose float16 would "
+            "underflow or overflow; bf16 and f32 in its place have the range"
+        )
+
+
+def _holds(dtype: DTypeLike, peak: jax.Array) -> jax.Array:
+    """Whether `dtype` has the range for weights or scales, the largest being `peak`."""
+    fits = peak <= float(jnp.finfo(dtype).max)
+    # Float16 steps by 2^-24 near zero, so a smaller peak would keep under three bits.
+    return fits & ((peak == 0) | (peak >= 2.0**-22)) if dtype == jnp.float16 else fits
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -64,7 +77,7 @@ def quantize_matrix(
     finite = jnp.isfinite(matrix).all()
     if not format.is_quantized:
         dtype = FLOAT_DTYPES[format.element]
-        in_range = jnp.abs(matrix).max() <= float(jnp.finfo(dtype).max)
+        in_range = _holds(dtype, jnp.abs(matrix).max())
         return {"codes": matrix.astype(dtype)}, finite, in_range
     arrays = {}
     if format.permuted:  # Inputs of like size share blocks.
@@ -78,9 +91,7 @@ def quantize_matrix(
     low = blocks.min(_WITHIN_BLOCK, keepdims=True, initial=0)
     high = blocks.max(_WITHIN_BLOCK, keepdims=True, initial=0)
     scales, middle = _covering_scales(low, high, format), low / 2 + high / 2
-    in_range = scales.max() <= (
-        float(np.finfo(np.float16).max) if format.scale == "f16" else np.inf
-    )
+    in_range = _holds(jnp.float16 if format.scale == "f16" else jnp.float32, scales.max())
     factors = _factors(format, blocks.shape[1] * blocks.shape[3])
     if method == "search" and len(factors) > 1:
         tries = [scales * f for f in factors]

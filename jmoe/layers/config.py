@@ -30,7 +30,7 @@ class SharedExpert:
     output_gate: bool = False
 
     def __post_init__(self) -> None:
-        _checks.check_count("intermediate_size", self.intermediate_size)
+        _checks.settle_fields(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,9 +69,7 @@ class MoEConfig:
     activation_format: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("hidden_size", "intermediate_size", "num_experts", "top_k"):
-            _checks.check_count(name, getattr(self, name))
-            object.__setattr__(self, name, int(getattr(self, name)))
+        _checks.settle_fields(self)
         _checks.check_type("routing", self.routing, Routing)
         _checks.check_type("activation", self.activation, Activation)
         _checks.check_type("shared_expert", self.shared_expert, SharedExpert, None)

@@ -165,6 +165,7 @@ class MoE(LayerState):
             dtype: That of the tokens; by default the config's.
             stats: Whether a call also returns its `RouterStats`.
         """
+        stats = _checks.flag("stats", stats)
         return CompiledLayer(self, buckets, self.config.dtype if dtype is None else dtype, stats)
 
     def weights(self) -> dict[str, Any]:

@@ -112,7 +112,7 @@ class LayerState(nnx.Module):
                 they are trained, `prepare` packs those very values.
         """
         formats = projection_formats(self.config, format)
-        if trainable:
+        if _checks.flag("trainable", trainable):
             if backend is not None:
                 raise ValueError(
                     f"backend is {backend!r}, but trainable experts are not packed for one; "
@@ -152,6 +152,7 @@ class LayerState(nnx.Module):
         """
         resolved = self.experts.target if target is None else parse_target(target)
         backend, config = self._backend(backend), self.config
+        interpret = _checks.flag("interpret", interpret)
         if activation_format is not ...:
             config = dataclasses.replace(config, activation_format=activation_format)
 

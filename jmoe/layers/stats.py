@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jmoe import _checks
+from jmoe.backends.dispatch import clip_to_int32
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.forward import logits_of, routing_at
 from jmoe.routing import route
@@ -66,11 +67,12 @@ def router_sums(
     """Over those of the `[T, H]` rows that are `real` `[T, 1]`."""
     logits = logits_of(routing, jnp.where(real, _checks.at_most_float32(rows), 0))
     ids, _ = route(logits, config.routing, config.top_k, routing.get("selection_bias"))
+    ids = clip_to_int32(ids, -1, config.num_experts)  # A routing function's may be of any type.
     # Sigmoid scores are divided by their sum, in logarithms since all of them may underflow.
     scores = jax.nn.log_sigmoid(logits) if config.routing.score == "sigmoid" else logits
     return (
         real.sum(dtype=jnp.int32),
-        _count(jnp.where(real, ids.astype(jnp.int32), -1), config.num_experts),
+        _count(jnp.where(real, ids, -1), config.num_experts),
         jnp.where(real, jax.nn.softmax(scores), 0).sum(axis=0),
         jnp.where(real, jnp.square(jax.nn.logsumexp(logits, axis=1, keepdims=True)), 0).sum(),
     )
