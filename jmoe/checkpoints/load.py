@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jmoe.backends.selection import BackendChoice, parse_choice
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
-from jmoe.checkpoints.reading import read_floats, read_shares, read_stack
+from jmoe.checkpoints.reading import read_floats, read_shares, read_stack, with_partners
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.checkpoints.tensors import DTYPES
 from jmoe.formats.packed import PackedWeights, portable_shapes
@@ -122,7 +122,7 @@ class LayerLoader:
                     arrays[f"{name}_bias"] = jnp.asarray(matrix.read_bias())
             if block.selection_bias:
                 arrays["selection_bias"] = jnp.asarray(block.selection_bias.read())
-            for name, matrices in block.experts.items():
+            for name, matrices in with_partners(block, self.formats).items():
                 part = name.removeprefix("shared_")
                 format, cut = self.formats.get(part), self.cuts.get(part != name)
                 if cut:

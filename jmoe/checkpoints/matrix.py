@@ -56,6 +56,7 @@ class Matrix:
         read: Gives its portable arrays, with no expert axis. Zero points or a permutation that
             the file holds are among them, even if `format` has none.
         bias: The tensor that holds its bias, in `bias_columns`.
+        partner: The matrix whose expert scale it shares, should it be quantized.
     """
 
     name: str
@@ -65,6 +66,7 @@ class Matrix:
     read: Callable[[], Arrays]
     bias: Tensor | None = None
     bias_columns: slice | None = None
+    partner: "Matrix | None" = None
 
     def read_bias(self) -> np.ndarray:
         assert self.bias is not None

@@ -1,7 +1,7 @@
 """Reads a projection's matrices into portable arrays: on one device, or as shares on a mesh."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends.weights import QuantizedWeights
+from jmoe.checkpoints.checkpoint import Block
 from jmoe.checkpoints.matrix import Matrix
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.formats.dequantize import dequantize
 from jmoe.formats.packed import PackedWeights
-from jmoe.formats.quantize import quantize_expert
+from jmoe.formats.quantize import quantize_expert, scale_partner
 from jmoe.formats.spec import Format
 from jmoe.formats.stacking import stack_experts
 from jmoe.layers.sharding.cut import Cut
@@ -29,13 +30,30 @@ def read_floats(matrix: Matrix) -> Any:
     return dequantize(read_stack([matrix], None), jnp.float32)[0]
 
 
+def with_partners(block: Block, formats: Mapping[str, Format]) -> dict[str, list[Matrix]]:
+    """`block.experts`, ready to be read in `formats` as `layer.quantize` would give them."""
+    experts = dict(block.experts)
+    for name, matrices in block.experts.items():
+        part = name.removeprefix("shared_")
+        if other := scale_partner(part, formats):
+            pairs = zip(matrices, block.experts[name.replace(part, other)], strict=True)
+            experts[name] = [dataclasses.replace(one, partner=partner) for one, partner in pairs]
+    return experts
+
+
 def read_as(matrix: Matrix, format: Format) -> dict[str, Any]:
     """A matrix's portable arrays in `format`, requantized only if it is stored in another."""
     if matrix.format == format:
         stored = read_stack([matrix], None)
         if stored.format == format:
             return {name: array[0] for name, array in stored.arrays.items()}
-    return quantize_expert(read_floats(matrix), format, "search", matrix.name)
+    return read_quantized(matrix, format)
+
+
+def read_quantized(matrix: Matrix, format: Format) -> dict[str, jax.Array]:
+    """A matrix's values, quantized to `format` however they are stored."""
+    partner = matrix.partner and read_floats(matrix.partner)
+    return quantize_expert(read_floats(matrix), format, "search", matrix.name, partner)
 
 
 def read_stack(matrices: list[Matrix], format: Format | None) -> PackedWeights:

@@ -19,7 +19,7 @@ from jmoe.checkpoints import compressed_tensors
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
 from jmoe.checkpoints.destination import CONFIG, check_folder, checkpoint_destination
 from jmoe.checkpoints.matrix import Matrix
-from jmoe.checkpoints.reading import read_as
+from jmoe.checkpoints.reading import read_as, with_partners
 from jmoe.checkpoints.schemes import CONFIG_KEYS, SIDE_FILES
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.checkpoints.source import INDEX
@@ -147,7 +147,7 @@ class Conversion:
 
     def _matrices(self, block: Block) -> Iterator[tuple[str, tuple[Matrix, Format]]]:
         """The standard describes linear modules, so stacked experts become one module each."""
-        for part, matrices in block.experts.items():
+        for part, matrices in with_partners(block, self.formats).items():
             for index, matrix in enumerate(matrices):
                 unstacked = block.stacked and part in self.formats
                 name = f"{block.prefix}experts.{index}.{part}_proj" if unstacked else matrix.name

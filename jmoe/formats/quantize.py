@@ -1,13 +1,14 @@
 """Float weights to portable codes and scales."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.formats.elements import MINIFLOATS, decode_scales, encode_scales
 from jmoe.formats.packed import PackedWeights, from_blocks, pack_fields, to_blocks
@@ -17,30 +18,49 @@ from jmoe.formats.stacking import Arrays, check_stack_shape, is_traced, stack_ex
 _WITHIN_BLOCK = (1, 3)
 
 
-def quantize(weights: Any, format: str | Format, *, method: str = "search") -> PackedWeights:
+def scale_partner(name: str, formats: Mapping[str, Format]) -> str | None:
+    """The other projection that has the expert scales of projection `name`, if there is one.
+
+    vLLM and SGLang join gate and up into one matrix, with one scale for each expert.
+    """
+    other = {"gate": "up", "up": "gate"}.get(name, "")
+    both = all(part in formats and formats[part].expert_scale for part in (name, other))
+    return other if both else None
+
+
+def quantize(
+    weights: Any, format: str | Format, *, method: str = "search", partner: ArrayLike | None = None
+) -> PackedWeights:
     """Quantizes float `[E, K, N]` weights, one expert at a time.
 
     With `method="nearest"` each block gets the scale that just covers its values. `"search"` also
     tries others, and keeps the one with the least squared error. Weights that are not finite, or
-    out of the format's range, are refused unless they are traced.
+    out of the format's range, are refused unless they are traced. Expert scales also cover the
+    weights of a `partner`, so two stacks that are each other's partner get the same ones.
     """
     format = parse_format(format)
     weights = weights if isinstance(weights, jax.Array) else np.asarray(weights)
     check_stack_shape("weights", weights.shape)
     if not jnp.issubdtype(weights.dtype, jnp.floating):
         raise ValueError(f"weights has dtype {weights.dtype}; it should be a floating-point type")
-    if is_traced(weights):
-        arrays = lax.map(lambda matrix: quantize_matrix(matrix, format, method)[0], weights)
+    stacks = weights, partner
+    if is_traced(weights) or is_traced(partner):
+        arrays = lax.map(lambda pair: quantize_matrix(pair[0], format, method, pair[1])[0], stacks)
     else:
-        arrays = stack_experts(
-            len(weights), lambda e: quantize_expert(weights[e], format, method, f"expert {e}")
-        )
+
+        def expert(index: int) -> Arrays:
+            matrix, other = jax.tree.map(lambda stack: stack[index], stacks)
+            return quantize_expert(matrix, format, method, f"expert {index}", other)
+
+        arrays = stack_experts(len(weights), expert)
     return PackedWeights(arrays, format, *weights.shape[1:])
 
 
-def quantize_expert(matrix: Any, format: Format, method: str, name: str) -> Arrays:
+def quantize_expert(
+    matrix: Any, format: Format, method: str, name: str, partner: ArrayLike | None = None
+) -> Arrays:
     """The portable arrays of one `[K, N]` matrix, which errors call `name`."""
-    arrays, finite, in_range = quantize_matrix(matrix, format, method)
+    arrays, finite, in_range = quantize_matrix(matrix, format, method, partner)
     if not is_traced(finite):
         check_quantized(finite, in_range, format, name)
     return arrays
@@ -68,7 +88,7 @@ def _holds(dtype: DTypeLike, peak: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def quantize_matrix(
-    matrix: jax.Array, format: Format, method: str
+    matrix: jax.Array, format: Format, method: str, partner: jax.Array | None = None
 ) -> tuple[Arrays, jax.Array, jax.Array]:
     """One expert's arrays, whether its weights were finite, and whether the format holds them."""
     if method not in ("search", "nearest"):
@@ -84,7 +104,7 @@ def quantize_matrix(
         arrays["permutation"] = jnp.argsort(-jnp.abs(matrix).max(axis=1)).astype(jnp.int32)
         matrix = matrix[arrays["permutation"]]
     if format.expert_scale:
-        arrays["expert_scales"] = _expert_scale(matrix, format)
+        arrays["expert_scales"] = _expert_scale(matrix, partner, format)
         matrix /= arrays["expert_scales"]
 
     blocks = to_blocks(matrix, format)
@@ -115,12 +135,16 @@ def quantize_matrix(
     return arrays, finite, in_range
 
 
-def _expert_scale(matrix: jax.Array, format: Format) -> jax.Array:
+def _expert_scale(matrix: jax.Array, partner: jax.Array | None, format: Format) -> jax.Array:
     """Gives the largest weight the largest code and the largest block scale."""
     top = MINIFLOATS[format.element].largest * MINIFLOATS[str(format.scale)].largest
+    peak = jnp.abs(matrix).max()
+    if partner is not None:  # If it is not finite, its own quantization says so.
+        other = jnp.abs(partner).max().astype(jnp.float32)
+        peak = jnp.maximum(peak, jnp.where(jnp.isfinite(other), other, 0))
     # Some files store the reciprocal. Inverting twice may change a float32, unless it is a
     # reciprocal itself.
-    return 1 / lax.optimization_barrier(jnp.minimum(top / jnp.abs(matrix).max(), 2.0**125))
+    return 1 / lax.optimization_barrier(jnp.minimum(top / peak, 2.0**125))
 
 
 def _covering_scales(low: jax.Array, high: jax.Array, format: Format) -> jax.Array:

@@ -23,7 +23,10 @@ class Rounding:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def round_stack(weights: jax.Array, format: Format, method: str) -> jax.Array:
+def round_stack(
+    weights: jax.Array, format: Format, method: str, partner: jax.Array | None = None
+) -> jax.Array:
     """Float `[E, K, N]` weights through the real quantizer and back, as float32."""
+    packed = quantize(weights, format, method=method, partner=partner)
     # Without the barrier, XLA may drop a narrowing cast that dequantizing undoes.
-    return dequantize(jax.lax.optimization_barrier(quantize(weights, format, method=method)))
+    return dequantize(jax.lax.optimization_barrier(packed))

@@ -15,7 +15,8 @@ from jmoe.backends.protocol import Experts, Problem, Target
 from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
 from jmoe.backends.targets import attached_target
-from jmoe.backends.weights import QuantizedWeights, dequantize, problem_of, quantize, wrap_floats
+from jmoe.backends.weights import QuantizedWeights, dequantize, problem_of, wrap_floats
+from jmoe.formats.quantize import quantize, scale_partner
 from jmoe.formats.rounding import Rounding, round_stack
 from jmoe.formats.spec import FAMILIES, Format
 from jmoe.layers.config import MoEConfig
@@ -96,9 +97,11 @@ class ExpertSet(nnx.Module):
     def quantize(self, formats: Mapping[str, Format], method: str) -> "ExpertSet":
         """With each projection in its format, and not yet prepared."""
         projections: dict[str, Any] = {}
-        for name, weights in self.projections().items():
+        originals = self.projections()
+        for name, weights in originals.items():
+            partner = originals[other] if (other := scale_partner(name, formats)) else None
             try:
-                projections[name] = self._converted(name, weights, formats[name], method)
+                projections[name] = self._converted(name, weights, formats[name], method, partner)
             except ValueError as error:
                 raise ValueError(f"cannot quantize {name}: {error}") from error
         return self.holding(self.arrays() | (thaw(projections) if self.shared else projections))
@@ -114,10 +117,11 @@ class ExpertSet(nnx.Module):
 
     def rounded(self, rounding: Rounding) -> "ExpertSet":
         """Float experts with the values that quantizing leaves, and the gradients of their own."""
-        arrays = self.arrays()
-        for name, format in rounding.formats:
-            values = jax.lax.stop_gradient(arrays[name])
-            rounded = self._rounded(name, values, format, rounding.method)
+        arrays, formats = self.arrays(), dict(rounding.formats)
+        values = {name: jax.lax.stop_gradient(arrays[name]) for name in formats}
+        for name, format in formats.items():
+            partner = values[other] if (other := scale_partner(name, formats)) else None
+            rounded = self._rounded(name, values[name], format, rounding.method, partner)
             arrays[name] = straight_through(arrays[name], rounded)
         return self.holding(arrays)
 
@@ -144,22 +148,31 @@ class ExpertSet(nnx.Module):
         return self.holding(self.arrays() | thaw(portable))
 
     def _converted(
-        self, name: str, weights: QuantizedWeights, format: Format, method: str
+        self,
+        name: str,
+        weights: QuantizedWeights,
+        format: Format,
+        method: str,
+        partner: QuantizedWeights | None,
     ) -> QuantizedWeights:
         """`weights` in `format`. Quantized ones are expanded an expert at a time."""
-        weights = weights.portable()
-        if not weights.packed.format.is_quantized:
-            return quantize(weights.packed.arrays["codes"], str(format), method=method)
+        stacks = [w.portable() for w in (weights, partner) if w is not None]
+
+        def convert(own: jax.Array, other: jax.Array | None = None) -> QuantizedWeights:
+            return QuantizedWeights(quantize(own, format, method=method, partner=other))
+
+        if not any(w.packed.format.is_quantized for w in stacks):
+            return convert(*(w.packed.arrays["codes"] for w in stacks))
         if weights.packed.format == format:
-            return weights
-        experts = (
-            jax.tree.map(lambda a, e=e: a[e, None], weights) for e in range(weights.shape[0])
-        )
-        pieces = [quantize(dequantize(expert), str(format), method=method) for expert in experts]
+            return stacks[0]
+        experts = (jax.tree.map(lambda a, e=e: a[e, None], stacks) for e in range(weights.shape[0]))
+        pieces = [convert(*map(dequantize, expert)) for expert in experts]
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)
 
-    def _rounded(self, name: str, values: jax.Array, format: Format, method: str) -> jax.Array:
-        return round_stack(values, format, method)
+    def _rounded(
+        self, name: str, values: jax.Array, format: Format, method: str, partner: jax.Array | None
+    ) -> jax.Array:
+        return round_stack(values, format, method, partner)
 
     def _repacked(
         self, name: str, weights: QuantizedWeights, selection: Selection

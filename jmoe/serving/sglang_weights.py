@@ -13,7 +13,7 @@ from flax import nnx
 from jmoe.activation import Activation
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
 from jmoe.checkpoints.families import FAMILIES
-from jmoe.checkpoints.reading import read_shares
+from jmoe.checkpoints.reading import read_shares, with_partners
 from jmoe.checkpoints.settings import Settings
 from jmoe.checkpoints.source import open_source
 from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
@@ -63,9 +63,9 @@ def layer_from_files(
     cut = Cut.of(config, axes, shared=False)
     formats: dict[str, Format] = projection_formats(config, quantize) if quantize else {}
     floats = next(name for name, dtype in FLOAT_DTYPES.items() if dtype == experts.weight_dtype)
-    projections = {}
+    projections, stored = {}, with_partners(block, formats)
     for name in ATTRIBUTES:
-        matrices = block.experts[name]
+        matrices = stored[name]
         if order is not None:
             matrices = [matrices[index] for index in order]
         # Floats take the server's type, as they would without jmoe.

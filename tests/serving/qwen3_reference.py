@@ -11,10 +11,17 @@ SIZES = {"hidden": 128, "width": 64, "experts": 8, "top_k": 2, "layers": 2, "voc
 def with_experts_in(format, tensors):
     """The tensors, with each expert's matrix rounded to `format`."""
 
-    def rounded(matrix):
-        return np.asarray(jmoe.dequantize(jmoe.quantize(matrix.T[None], format)))[0].T
+    def rounded(name):
+        names = [name]
+        if format == "nvfp4" and "down_proj" not in name:  # Gate and up share an expert scale.
+            names += [
+                name.replace("gate_", "up_") if "gate_" in name else name.replace("up_", "gate_")
+            ]
+        matrix = np.concatenate([tensors[name] for name in names])
+        values = np.asarray(jmoe.dequantize(jmoe.quantize(matrix.T[None], format)))[0].T
+        return values[: len(tensors[name])]
 
-    return {name: rounded(t) if ".experts." in name else t for name, t in tensors.items()}
+    return {name: rounded(name) if ".experts." in name else t for name, t in tensors.items()}
 
 
 def _normalized(x):  # Every norm's weights are 1.

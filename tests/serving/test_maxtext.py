@@ -167,10 +167,10 @@ def test_values_loss_and_gradients_match_for_each_kind_of_layer(settings, call, 
 
 def test_quantized_training_is_maxtext_at_the_rounded_weights():
     rounded = Subject(devices=1)
-    rounded.params = jax.tree.map(
-        lambda a: jmoe.dequantize(jmoe.quantize(a, "nvfp4"), jnp.float32) if a.ndim == 3 else a,
-        jax.device_get(rounded.params),
-    )
+    (router, gate, up, down), tree = jax.tree.flatten(jax.device_get(rounded.params))
+    joined = jnp.concatenate([gate, up], axis=-1)  # They share an expert scale.
+    joined, down = (jmoe.dequantize(jmoe.quantize(a, "nvfp4")) for a in (joined, down))
+    rounded.params = jax.tree.unflatten(tree, [router, *jnp.split(joined, 2, axis=-1), down])
     expected = rounded.run()[0]
     adapter.install(quantize="nvfp4")
     compare(Subject(ici_expert_parallelism=2).run()[0], expected)

@@ -85,14 +85,21 @@ class ShardedExperts(ExpertSet):
         return ShardedExperts(arrays, shared=self.shared, pinned=self.pinned, cut=cut, stacked=True)
 
     def _converted(
-        self, name: str, weights: QuantizedWeights, format: Format, method: str
+        self,
+        name: str,
+        weights: QuantizedWeights,
+        format: Format,
+        method: str,
+        partner: QuantizedWeights | None,
     ) -> QuantizedWeights:
         if shares.whole_format(weights) == format:
             return weights
-        return shares.requantize(self.cut, name, weights, format, method)
+        return shares.requantize(self.cut, name, weights, format, method, partner)
 
-    def _rounded(self, name: str, values: jax.Array, format: Format, method: str) -> jax.Array:
-        return shares.round_floats(self.cut, name, format, method, self.stacked, values)
+    def _rounded(
+        self, name: str, values: jax.Array, format: Format, method: str, partner: jax.Array | None
+    ) -> jax.Array:
+        return shares.round_floats(self.cut, name, format, method, self.stacked, values, partner)
 
     def _repacked(
         self, name: str, weights: QuantizedWeights, selection: Selection

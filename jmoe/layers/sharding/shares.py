@@ -108,13 +108,18 @@ def to_shares(cut: Cut, name: str, value: Any, selection: Selection | None = Non
 
 
 def requantize(
-    cut: Cut, name: str, weights: QuantizedWeights, format: Format, method: str
+    cut: Cut,
+    name: str,
+    weights: QuantizedWeights,
+    format: Format,
+    method: str,
+    partner: QuantizedWeights | None,
 ) -> ShardedWeights:
     """Shares of what one device would make of these weights, with no more scratch than it needs."""
     cut.check(name, format)
-    if is_abstract(weights):
+    if is_abstract(weights):  # A partner changes no shape.
         return _apply(lambda *args: _requantize(*args)[0], cut, name, weights, format, method)
-    shares, verdicts = _requantize(cut, name, format, method, weights)
+    shares, verdicts = _requantize(cut, name, format, method, weights, partner)
     if not is_traced(verdicts):
         for expert, (finite, in_range) in enumerate(np.asarray(verdicts)):
             check_quantized(finite, in_range, format, f"expert {expert}")
@@ -123,18 +128,27 @@ def requantize(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def round_floats(
-    cut: Cut, name: str, format: Format, method: str, stacked: bool, values: jax.Array
+    cut: Cut,
+    name: str,
+    format: Format,
+    method: str,
+    stacked: bool,
+    values: jax.Array,
+    partner: jax.Array | None,
 ) -> jax.Array:
     """As `round_stack` on one device, for floats that are logical, or if `stacked` in shares."""
 
-    def expert(matrix: jax.Array) -> jax.Array:
+    def expert(matrices: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+        stacks = jax.tree.map(lambda matrix: matrix[None], matrices)
         if not cut.axes.tensor:
-            return round_stack(matrix[None], format, method)[0]
+            return round_stack(stacks[0], format, method, stacks[1])[0]
         (take,) = cut.width_takes(name)  # A scale may depend on the whole width.
-        return take.own_part(round_stack(take.whole(matrix[None]), format, method))[0]
+        own, other = jax.tree.map(take.whole, stacks)
+        return take.own_part(round_stack(own, format, method, other))[0]
 
     sharding = shardings(cut, name, values, stacked=stacked)
-    return cut.axes.on_each(functools.partial(jax.lax.map, expert), sharding, sharding)(values)
+    each = cut.axes.on_each(functools.partial(jax.lax.map, expert), sharding, sharding)
+    return each((values, partner))
 
 
 def is_abstract(tree: Any) -> bool:
@@ -190,29 +204,37 @@ def _logical(cut: Cut, name: str, weights: ShardedWeights) -> QuantizedWeights:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _requantize(
-    cut: Cut, name: str, format: Format, method: str, weights: QuantizedWeights
+    cut: Cut,
+    name: str,
+    format: Format,
+    method: str,
+    weights: QuantizedWeights,
+    partner: QuantizedWeights | None = None,
 ) -> tuple[ShardedWeights, jax.Array]:
     """Also whether each expert was finite, and within the format's range."""
     axes, whole = cut.axes, PackedWeights({}, format, *weights.shape[1:])
 
-    def one(weights: QuantizedWeights) -> tuple[ShardedWeights, jax.Array]:
-        own = own_share(cut, name, weights).portable()
+    def floats(own: QuantizedWeights) -> jax.Array:
+        matrix = dequantize(jax.tree.map(lambda array: array[None], own))
+        for take in cut.width_takes(name):  # A scale may depend on the whole width.
+            matrix = take.whole(matrix)
+        return matrix[0]
 
-        def expert(own: QuantizedWeights) -> tuple[dict[str, jax.Array], jax.Array]:
-            matrix = dequantize(jax.tree.map(lambda array: array[None], own))
-            for take in cut.width_takes(name):  # A scale may depend on the whole width.
-                matrix = take.whole(matrix)
-            arrays, *verdicts = quantize_matrix(matrix[0], format, method)
+    def one(*stacks: QuantizedWeights) -> tuple[ShardedWeights, jax.Array]:
+        def expert(owns: list[QuantizedWeights]) -> tuple[dict[str, jax.Array], jax.Array]:
+            matrix, *other = map(floats, owns)
+            arrays, *verdicts = quantize_matrix(matrix, format, method, *other)
             for key in arrays:
                 for take in cut.width_takes(name, key, format):
                     arrays[key] = take.own_part(arrays[key][None])[0]
             return arrays, jnp.stack(verdicts)
 
-        arrays, verdicts = jax.lax.map(expert, own)
+        arrays, verdicts = jax.lax.map(expert, [own_share(cut, name, w).portable() for w in stacks])
         if axes.expert:
             verdicts = jax.lax.all_gather(verdicts, axes.expert, tiled=True)
         own = QuantizedWeights(cut.own(name, whole, arrays))
         return _as_shares(cut, name, format, own), verdicts
 
     outputs = (axes.sharding(cut.shares), axes.sharding())
-    return axes.on_each(one, (shardings(cut, name, weights),), outputs)(weights)
+    stacks = [w for w in (weights, partner) if w is not None]
+    return axes.on_each(one, tuple(shardings(cut, name, w) for w in stacks), outputs)(*stacks)
