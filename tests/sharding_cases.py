@@ -271,9 +271,9 @@ def test_buckets_masks_and_router_stats_match_one_device(caplog):
     assert not any(map(np.any, jax.tree.leaves(layer.router_stats(X[:0]))))
 
 
-def test_the_ragged_route_is_for_large_batches_that_visit_few_accelerators():
-    assert exchange.ragged_pays("tpu", 128, 4, 8) and exchange.ragged_pays("cuda", 512, 8, 16)
-    for case in [("cpu", 128, 4, 8), ("tpu", 16, 4, 8), ("tpu", 128, 8, 8)]:
+def test_the_ragged_route_is_for_large_batches_that_visit_few_tpus():
+    assert exchange.ragged_pays("tpu", 128, 4, 8) and exchange.ragged_pays("tpu", 512, 8, 16)
+    for case in [("cpu", 128, 4, 8), ("cuda", 512, 8, 16), ("tpu", 16, 4, 8), ("tpu", 128, 8, 8)]:
         assert not exchange.ragged_pays(*case)
 
 

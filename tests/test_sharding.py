@@ -1,5 +1,6 @@
 """Layers on many devices: virtual ones, those of two processes, and absent accelerators."""
 
+import functools
 import json
 import os
 import re
@@ -13,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layer_support import assert_close, normal
+from flax import nnx
+from layer_support import H, assert_close, by_keyword, dense_jax, float_weights, make_layer, normal
 
 import jmoe
 from jmoe._config import load_config
@@ -67,6 +69,30 @@ def test_two_processes_each_read_their_own_experts_and_match_one_device(tmp_path
         assert sorted(read) == sorted(3 * experts)
         assert report["format"] == "int4-asym-f16"
         assert_close(report["y"], expected)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.every_jax
+def test_distributed_cpus_run_no_reduce_scatter_forwards_or_backwards(monkeypatch):
+    """Gloo's has a race, which takes megabytes and many calls to show."""
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    alone, x = make_layer(), normal(0, 7, H)
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("expert",))
+    layer = jmoe.MoE.from_weights(alone.config, **alone.weights(), mesh=mesh)
+
+    def step(run, weights, x):
+        y, pull = jax.vjp(run, weights, x)
+        return y, *pull(normal(1, 7, H))
+
+    program = jax.jit(functools.partial(step, jmoe.MoE.__call__)).lower(layer, x).compile()
+    assert "reduce-scatter" not in program.as_text()
+    y, dlayer, dx = program(layer, x)
+    dense = functools.partial(step, functools.partial(dense_jax, alone.config))
+    expected, dw, expected_dx = jax.jit(dense)(float_weights(alone), x)
+    assert_close(y, expected)
+    assert_close(dx, expected_dx)
+    for name, gradient in by_keyword(nnx.state(dlayer)).items():
+        assert_close(gradient, dw[name])
 
 
 def deepseek_on(target, format, axes):

@@ -1,6 +1,6 @@
 """Takes tokens to the devices that hold their experts, and brings the results back.
 
-Both routes run inside `shard_map`, over the expert axes `over`, with the same number of tokens on
+The routes run inside `shard_map`, over the expert axes `over`, with the same number of tokens on
 each device. Each leaves room for every token to arrive at one device, so none is ever dropped.
 """
 
@@ -24,9 +24,12 @@ def ragged_pays(platform: str, tokens: int, top_k: int, shards: int) -> bool:
 
     It takes five collectives where gathering takes four, sorts, and copies rows on both sides, so
     it must save at least half the traffic of a batch that is large enough for traffic to matter.
+
+    GPUs are left out: XLA's default kernel for it is reported to corrupt gradients on JAX 0.11,
+    and only flags that are marked unsupported avoid that kernel.
     """
     visited = 1 - (1 - 1 / shards) ** top_k  # The part of the devices that a token goes to.
-    return platform in ("cuda", "tpu") and tokens >= _FEWEST_TOKENS and visited <= _MOST_TRAFFIC
+    return platform == "tpu" and tokens >= _FEWEST_TOKENS and visited <= _MOST_TRAFFIC
 
 
 def by_gathering(
@@ -35,6 +38,25 @@ def by_gathering(
     """Every device sees every token. The result is float32."""
     y = compute(*lax.all_gather((x, ids, weights), over, tiled=True))
     return lax.psum_scatter(y.astype(jnp.float32), over, tiled=True)
+
+
+def reduce_scatter_is_safe(platform: str) -> bool:
+    """Under `jax.distributed`, CPUs use gloo, whose reduce-scatter now and then sums wrongly."""
+    return platform != "cpu" or not jax.distributed.is_initialized()
+
+
+def by_all_to_all(
+    compute: Compute, x: jax.Array, ids: jax.Array, weights: jax.Array, over: Names
+) -> jax.Array:
+    """As `by_gathering`, with the same traffic and no reduce-scatter.
+
+    It does without `all_gather` too, because the gradient of that is a reduce-scatter.
+    """
+    shards = lax.axis_size(over)
+    copies = tuple(jnp.tile(array, (shards, 1)) for array in (x, ids, weights))
+    y = compute(*lax.all_to_all(copies, over, 0, 0, tiled=True))
+    parts = lax.all_to_all(y.astype(jnp.float32), over, 0, 0, tiled=True)
+    return parts.reshape(shards, *x.shape).sum(axis=0)
 
 
 def by_ragged_all_to_all(

@@ -185,6 +185,9 @@ def _run_experts(
         routes = clean_routes(own, weights, experts.count)
         return run_experts(runner, x, *routes, experts, shards=shards)
 
-    if ids.size and exchange.ragged_pays(cut.axes.target.platform, len(ids), ids.shape[1], shards):
+    platform = cut.axes.target.platform
+    if ids.size and exchange.ragged_pays(platform, len(ids), ids.shape[1], shards):
         return exchange.by_ragged_all_to_all(compute, x, ids, weights, over, ids // experts.count)
-    return exchange.by_gathering(compute, x, ids, weights, over)
+    if exchange.reduce_scatter_is_safe(platform):
+        return exchange.by_gathering(compute, x, ids, weights, over)
+    return exchange.by_all_to_all(compute, x, ids, weights, over)
