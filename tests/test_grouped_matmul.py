@@ -128,6 +128,54 @@ def test_a_backend_never_computes_in_less_precision_than_was_asked(portable):
         jmoe.grouped_matmul(X, portable.prepare(backend=half, interpret=True), [1, 2, 3])
 
 
+@pytest.mark.unoptimized
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [("cuda-sm90", {}), ("tpu-v6e", {}), ("tpu-v6e", {"activation_format": "fp8"})],
+)
+def test_a_call_that_the_kernel_declines_runs_on_xla(portable, target, options, monkeypatch):
+    monkeypatch.setattr(matmul, "_advised", set())
+    w, sizes = portable.prepare(target=target), np.int32([7, 0, 11])
+    if w.selection.backend == "xla":
+        pytest.skip("this JAX is too old for the kernel")
+
+    @jax.jit
+    def step(x, w):
+        y, pull = jax.vjp(lambda x: jmoe.grouped_matmul(x, w, sizes, **options), x)
+        return y, *pull(normal(2, ROWS, N))
+
+    with pytest.warns(UserWarning, match="not support float32.*one at a time onto xla") as caught:
+        y, dx = step(X, w)
+        jax.eval_shape(lambda: jmoe.grouped_matmul(X[:5], w, sizes, **options))
+    assert [warning.filename for warning in caught] == [__file__]
+    expected, expected_dx = step(X, portable)
+    assert_close(y, expected)
+    assert_close(dx, expected_dx)
+    with pytest.raises(ValueError, match="does not support float32"):
+        jmoe.grouped_matmul(X, w, sizes, backend=w.selection.backend)
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_that_a_backend_reads_in_place_move_to_xla_for_free(portable, monkeypatch):
+    half = Mirror(layout="portable-v1", features=MIRROR.features - {"float32 arithmetic"})
+    monkeypatch.setattr(registry, "_registered", {"mirror": half})
+    monkeypatch.setenv("JMOE_BACKEND", "mirror,xla")
+    w = portable.prepare(interpret=True)
+    assert w.selection.backend == "mirror"
+    for backend in (None, "xla"):
+        y = jmoe.grouped_matmul(X, w, [1, 2, 3], backend=backend)
+        assert_close(y, reference.grouped_matmul(X, portable.packed, [1, 2, 3]))
+
+
+def test_running_on_xla_instead_copies_no_stack():
+    floats = jax.ShapeDtypeStruct((64, 4096, 4096), jnp.bfloat16)
+    w = jax.eval_shape(lambda w: jmoe.quantize(w, "int8").prepare(target="tpu-v6e"), floats)
+    x, sizes = jax.ShapeDtypeStruct((8, 4096), jnp.float32), np.ones(64, np.int32)
+    with warnings.catch_warnings(action="ignore"):
+        program = jax.jit(jmoe.grouped_matmul).lower(x, w, sizes).compile()
+    assert program.memory_analysis().temp_size_in_bytes < w.nbytes / 4
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -12,7 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jmoe import _checks
 from jmoe.backends.dispatch import Runner, clip_to_int32, multiply_groups
 from jmoe.backends.protocol import Groups, Problem
+from jmoe.backends.registry import FALLBACK, get_backend
 from jmoe.backends.selection import (
+    PORTABLE_LAYOUT,
     BackendChoice,
     Selection,
     choose,
@@ -21,8 +23,10 @@ from jmoe.backends.selection import (
     name_of,
     parse_choice,
     reasons_against,
+    requested_backends,
 )
 from jmoe.backends.targets import attached_target
+from jmoe.backends.unpacking import on_xla
 from jmoe.backends.weights import QuantizedWeights, as_weights, problem_of
 from jmoe.formats.packed import PackedWeights
 
@@ -43,7 +47,8 @@ def grouped_matmul(
     """Multiplies each group of consecutive rows by its own expert: `[M, K]` to `[M, N]`.
 
     It never repacks. Prepared weights run on their backend, and others on the first backend that
-    reads them in place.
+    reads them in place. If their backend lacks the `dtype` or `activation_format`, prepared weights
+    are unpacked an expert at a time onto `xla`, unless the backends that were named leave it out.
 
     Args:
         x: `[M, K]` floats, sorted by group.
@@ -83,10 +88,10 @@ def grouped_matmul(
 
     problem = problem_of([weights.packed], dtype, activation_format)
     if weights.prepared_for:
-        selection = _confirm(weights.prepared_for, problem, backend)
+        runner = _as_prepared(weights.prepared_for, problem, backend)
     else:
-        selection = _in_place(problem, backend)
-    return _multiply(Runner.of(selection, problem), x, weights.packed, sizes, offset, out_dtype)
+        runner = Runner.of(_in_place(problem, backend), problem)
+    return _multiply(runner, x, weights.packed, sizes, offset, out_dtype)
 
 
 @functools.partial(jax.jit, static_argnames="out_dtype")
@@ -113,31 +118,49 @@ def _bounds(sizes: jax.Array, offset: jax.Array, rows: int, experts: int) -> jax
     return jnp.pad(ends, (1, 0))[jnp.clip(wanted, 0, len(sizes))]
 
 
-def _confirm(selection: Selection, problem: Problem, backend: BackendChoice) -> Selection:
-    """The selection of prepared weights, if it suits this call."""
+def _as_prepared(selection: Selection, problem: Problem, backend: BackendChoice) -> Runner:
+    """The backend of prepared weights, or else `xla` if the backends that were named allow it."""
+    runner = Runner.of(selection, problem)
     names = [name_of(named) for named in parse_choice(backend) or [selection.backend]]
     if selection.backend not in names:
-        raise ValueError(
+        obstacle = (
             f"backend is {','.join(names)!r}, but w is prepared for {selection.backend}, and "
             "grouped_matmul never repacks; pass the backend to w.prepare"
         )
-    if reasons := reasons_against(selection._implementation, problem, selection.target):
-        raise ValueError(
+    elif reasons := reasons_against(runner.backend, problem, selection.target):
+        obstacle = (
             f"w is prepared for {selection.backend}, which cannot run {describe(problem)}: "
             f"{'; '.join(reasons)}. Pass the same dtype and activation_format to w.prepare"
         )
-    return selection
+    else:
+        return runner
+    for named in (requested_backends(backend), selection._named):
+        if named and FALLBACK not in map(name_of, named):
+            raise ValueError(obstacle)
+    if runner.backend.layout == PORTABLE_LAYOUT:
+        return Runner(get_backend(FALLBACK), runner.context)
+    _advise(
+        f"unpacking {selection.backend}",
+        f"{obstacle}. Until then, each call unpacks the experts one at a time onto {FALLBACK}",
+    )
+    return on_xla(runner)
 
 
 def _in_place(problem: Problem, backend: BackendChoice) -> Selection:
     """The selection for portable weights, with one warning if preparing would change it."""
     selection = choose_in_place(problem, attached_target(), backend)
     best = choose(problem, selection.target, backend).backend
-    if best != selection.backend and best not in _advised:
-        _advised.add(best)
-        warnings.warn(
+    if best != selection.backend:
+        _advise(
+            best,
             f"w is not prepared, so grouped_matmul runs on {selection.backend}; {best} would be "
             "faster. Call w.prepare() once, after jmoe.quantize(w, 'bf16') for a float array",
-            stacklevel=3,
         )
     return selection
+
+
+def _advise(topic: str, message: str) -> None:
+    """Warns the caller of `grouped_matmul`, once for each topic."""
+    if topic not in _advised:
+        _advised.add(topic)
+        warnings.warn(message, stacklevel=4)

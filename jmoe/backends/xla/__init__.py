@@ -1,6 +1,6 @@
 """The backend that runs every format, shape and target, in plain XLA on the portable layout."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -52,18 +52,7 @@ class XlaBackend:
         out_dtype: np.dtype,
         context: Context,
     ) -> jax.Array:
-        """`[M, K]` to `[M, N]`: a one-layer expert, with each row routed to its own group."""
-        count = len(groups.bounds) - 1
-        rows = jnp.arange(x.shape[0], dtype=jnp.int32)
-        passed = count_up_to(groups.bounds, rows)
-        ids = jnp.where(passed > 0, passed - 1, count)
-
-        def apply(rows: jax.Array, group: jax.Array, product: Product) -> jax.Array:
-            inputs = _as_activations(_rows(x, rows), context)
-            return project(inputs, weights, groups.first_expert + group, product)
-
-        work = Work(ids=ids[:, None], groups=count, apply=apply, projections=(weights,))
-        return choose_form(work, context)(work, context).astype(out_dtype)
+        return project_groups(x, weights, groups, context).astype(out_dtype)
 
     def run_experts(
         self,
@@ -108,6 +97,29 @@ class XlaBackend:
         if context.target.platform == "cpu":
             return 2 * row + 64 * top_k
         return row + top_k * (4 * row + 64)
+
+
+def project_groups(
+    x: jax.Array,
+    weights: PackedWeights,
+    groups: Groups,
+    context: Context,
+    project: Callable[[jax.Array, PackedWeights, jax.Array, Product], jax.Array] = project,
+) -> jax.Array:
+    """`[M, K]` to float32 `[M, N]`: a one-layer expert, with each row routed to its own group.
+
+    Only `project` reads the arrays of `weights`.
+    """
+    count = len(groups.bounds) - 1
+    passed = count_up_to(groups.bounds, jnp.arange(x.shape[0], dtype=jnp.int32))
+    ids = jnp.where(passed > 0, passed - 1, count)
+
+    def apply(rows: jax.Array, group: jax.Array, product: Product) -> jax.Array:
+        inputs = _as_activations(_rows(x, rows), context)
+        return project(inputs, weights, groups.first_expert + group, product)
+
+    work = Work(ids=ids[:, None], groups=count, apply=apply, projections=(weights,))
+    return choose_form(work, context)(work, context)
 
 
 def _rows(array: jax.Array, rows: jax.Array) -> jax.Array:
