@@ -1,6 +1,7 @@
 """Float weights to portable codes and scales."""
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
 from jmoe.formats.stacking import Arrays, check_stack_shape, is_traced, stack_experts
 
 _WITHIN_BLOCK = (1, 3)
+_UNROLL = 32
 
 
 def scale_partner(name: str, formats: Mapping[str, Format]) -> str | None:
@@ -93,8 +95,9 @@ def quantize_matrix(
     """One expert's arrays, whether its weights were finite, and whether the format holds them."""
     if method not in ("search", "nearest"):
         raise ValueError(f"method is {method!r}; it should be 'search' or 'nearest'")
-    matrix = matrix.astype(jnp.float32)
-    finite = jnp.isfinite(matrix).all()
+    # XLA:CPU would widen the matrix again for each use, and is slow at `isfinite(matrix).all()`.
+    matrix = lax.optimization_barrier(matrix.astype(jnp.float32))
+    finite = jnp.isfinite((matrix * 2.0**-40).sum())  # So scaled, finite weights cannot overflow.
     if not format.is_quantized:
         dtype = FLOAT_DTYPES[format.element]
         in_range = _holds(dtype, jnp.abs(matrix).max())
@@ -183,6 +186,33 @@ def _factors(format: Format, block_size: int) -> list[float]:
     return np.geomspace(1, least, 7).tolist()
 
 
+def _squared_errors(
+    blocks: jax.Array, inverses: jax.Array, zeros: jax.Array, format: Format
+) -> jax.Array:
+    """Of `[B, size, N]` blocks, under `[tries, B, 1, N]` inverse scales and zero points.
+
+    XLA:CPU would store every weight's error for every try, and only then add them up. Written out
+    as a sum of up to `_UNROLL` terms, they stay in registers, which is five times as fast.
+    """
+    count, size, n = blocks.shape
+    terms = min(size, _UNROLL)
+    blocks = jnp.pad(blocks, ((0, 0), (0, -size % terms), (0, 0)))  # A zero has no error.
+    blocks = blocks.reshape(1, count, -1, terms, n)
+    rows = (lax.index_in_dim(blocks, j, 3, keepdims=False) for j in range(terms))
+    sums = functools.reduce(
+        operator.add, (_squared_miss(x * inverses, zeros, format) for x in rows)
+    )
+    return lax.optimization_barrier(sums).sum(axis=2, keepdims=True)
+
+
+@functools.partial(jax.jit, static_argnums=2)  # Traced once for all the terms.
+def _squared_miss(x: jax.Array, zero: jax.Array, format: Format) -> jax.Array:
+    """The square of the distance from `x` to the nearest code."""
+    if format.is_integer:
+        return jnp.square(x - _round_integers(x, zero, format))
+    return jnp.square(jnp.abs(x) - MINIFLOATS[format.element].round_magnitude(jnp.abs(x)))
+
+
 def _search(blocks: jax.Array, tries: jax.Array, middle: jax.Array, format: Format) -> jax.Array:
     """For each block, the scale along the first axis of `tries` with the least squared error."""
     # XLA:CPU vectorizes only the last axis, so it must not be the one of length block_n = 1.
@@ -190,16 +220,8 @@ def _search(blocks: jax.Array, tries: jax.Array, middle: jax.Array, format: Form
     tries, middle = tries[..., 0], middle[..., 0]
     scales = decode_scales(encode_scales(tries, format), format)
 
-    def error(candidate: tuple[jax.Array, jax.Array]) -> jax.Array:
-        inverse, zero = candidate
-        x = blocks * inverse
-        if format.is_integer:
-            miss = x - _round_integers(x, zero, format)
-        else:
-            miss = jnp.abs(x) - MINIFLOATS[format.element].round_magnitude(jnp.abs(x))
-        return jnp.square(miss).sum(axis=1, keepdims=True)
-
-    errors = lax.map(error, (1 / scales, _zero_points(middle[None], scales, format)))
+    inverses, zeros = 1 / scales, _zero_points(middle[None], scales, format)
+    errors = _squared_errors(blocks, inverses, zeros, format)
     # Compared in units of the block's first scale, where squares neither overflow nor vanish.
     best = (errors * jnp.square(scales / scales[:1])).argmin(axis=0, keepdims=True)
     return jnp.take_along_axis(tries, best, axis=0)[0, ..., None]
