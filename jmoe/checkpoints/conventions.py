@@ -282,6 +282,8 @@ def _finite(tensor: Tensor) -> np.ndarray:
     if DTYPES[tensor.dtype].itemsize == 1:
         values = values.view(np.uint8)  # NaN is s1111111 in e4m3, and 11111111 in e8m0.
         finite = (values | 0x80 if tensor.dtype == "F8_E4M3" else values).max() < 0xFF
+    elif tensor.dtype == "BF16":  # NumPy is slow on it. Only these have an exponent of all ones.
+        finite = (values.view(np.uint16) & 0x7FFF).max() < 0x7F80
     else:
         finite = np.isfinite(values).all()
     if not finite:

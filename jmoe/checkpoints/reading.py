@@ -11,12 +11,12 @@ import numpy as np
 from jmoe.backends.weights import QuantizedWeights
 from jmoe.checkpoints.checkpoint import Block
 from jmoe.checkpoints.matrix import Matrix
+from jmoe.checkpoints.placing import read_experts
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.formats.dequantize import dequantize
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.quantize import quantize_expert, scale_partner
 from jmoe.formats.spec import Format
-from jmoe.formats.stacking import stack_experts
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.shares import ShardedWeights
 
@@ -59,7 +59,7 @@ def read_quantized(matrix: Matrix, format: Format) -> dict[str, jax.Array]:
 def read_stack(matrices: list[Matrix], format: Format | None) -> PackedWeights:
     """The matrices in `format`, or for None as they are stored."""
     reader = _Reader(matrices, format)
-    return reader.weights(stack_experts(len(matrices), reader.read))
+    return reader.weights(read_experts(len(matrices), reader.read))
 
 
 def read_shares(

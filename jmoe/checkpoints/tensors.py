@@ -74,8 +74,11 @@ class Tensor:
 
     def _bytes(self, start: int, count: int) -> np.ndarray:
         assert self.path is not None, f"only the header of {self.name} was fetched"
-        data = np.fromfile(self.path, np.uint8, count, offset=self.offset + start)
-        if len(data) < count:
+        data = np.empty(count, np.uint8)
+        with open(self.path, "rb") as file:
+            file.seek(self.offset + start)
+            found = file.readinto(data.data)
+        if found < count:
             raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}")
         return data
 
