@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from checkpoint_support import relative_error
-from model_support import FAMILIES, edited, expected, tensors_of, tiny
+from model_support import FAMILIES, MODELS, edited, expected, tensors_of, tiny
 
 import jmoe
 from jmoe.models import generate, generation, load_model
@@ -34,7 +34,7 @@ def test_a_config_in_the_spelling_of_transformers_4(tmp_path):
 
 def test_a_prompt_in_chunks_and_a_cache_that_grows_change_nothing(monkeypatch):
     monkeypatch.setattr(generation, "PREFILL_CHUNK", 16)
-    monkeypatch.setattr(generation, "FIRST_ROOM", 1)
+    monkeypatch.setattr(generation, "SMALLEST_BUCKET", 8)
     case = expected("granitemoe")
     assert 16 < len(case["prompt"]) < 64 < len(case["prompt"]) + 39
     found = generate(tiny("granitemoe"), case["prompt"], max_tokens=40)
@@ -138,3 +138,9 @@ def test_weights_that_are_not_finite_give_an_error_and_no_token(tmp_path):
     model = load_model(edited(tmp_path, "granitemoe", tensors), dtype="float32")
     with pytest.raises(ValueError, match="not finite"):
         next(generate(model, expected("granitemoe")["prompt"]))
+
+
+def test_blocks_that_are_read_in_threads_land_on_the_callers_device():
+    with jax.default_device(device := jax.devices("cpu")[1]):
+        model = load_model(MODELS / "granitemoe")
+    assert {d for leaf in jax.tree.leaves(model) for d in leaf.devices()} == {device}

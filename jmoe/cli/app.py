@@ -14,6 +14,7 @@ import typer
 from jmoe.cli import console
 from jmoe.cli.backends import backends
 from jmoe.cli.bench import bench
+from jmoe.cli.compile_cache import keeping_programs
 from jmoe.cli.eval import eval
 from jmoe.cli.export import export
 from jmoe.cli.generate import generate
@@ -48,11 +49,15 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Quantized Mixture-of-Experts for JAX."""
+    # The other commands time or check the compiler's work, or compile little.
+    if context.invoked_subcommand in ("generate", "eval", "quantize"):
+        context.with_resource(keeping_programs())
 
 
 def _repeat_options(words: Sequence[str]) -> Iterator[str]:

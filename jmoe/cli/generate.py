@@ -10,6 +10,7 @@ import typer
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_target
 from jmoe.checkpoints.checkpoint import Checkpoint
+from jmoe.checkpoints.source import Hub
 from jmoe.checkpoints.summary import summarize
 from jmoe.cli import console
 from jmoe.cli.inspect import Model, Revision
@@ -65,7 +66,10 @@ def generate(
         console.note(f"{model} has no chat template, so it continues the prompt as plain text.")
         prompt_ids = continued = tokenizer.encode(prompt)
     generation.check_request(reader.config, prompt_ids, max_tokens, temperature, seed)
-    _check_memory(Checkpoint(model, revision=revision, headers_only=True), format)
+    headers = reader.checkpoint
+    if isinstance(headers.source, Hub):
+        headers = Checkpoint(model, revision=revision, headers_only=True)
+    _check_memory(headers, format)
 
     with console.progress("Loading layers", reader.checkpoint.depth) as bar:
         decoder = reader.model(format, bar.advance)
@@ -131,14 +135,19 @@ def layer_format(text: str) -> LayerFormat:
 def _check_memory(checkpoint: Checkpoint, format: LayerFormat | None) -> None:
     """Refuses a model whose weights alone would not fit."""
     config = checkpoint.config
-    formats = None if format is None else projection_formats(config, format)
-    summary = summarize(checkpoint, attached_target())
-    experts = summary.expert_bytes
-    if formats:
+    free, experts = free_memory(), 0
+    if format is not None:
+        formats = projection_formats(config, format)
         count = config.num_experts * len(checkpoint.moe_layers)
         shapes = projection_shapes(config, config.intermediate_size)
         experts = sum(portable_nbytes(formats[part], (count, *shapes[part])) for part in shapes)
-    if (needed := experts + summary.other_bytes) > (free := free_memory()):
+    tensors = checkpoint.shards.fetch(list(checkpoint.shards.files)).values()
+    on_disk = all(tensor.path for tensor in tensors)
+    if on_disk and experts + sum(tensor.nbytes for tensor in tensors) <= free:
+        return  # The summary checks every tensor, which takes a while and saves no download.
+    summary = summarize(checkpoint, attached_target())
+    experts = experts or summary.expert_bytes
+    if (needed := experts + summary.other_bytes) > free:
         raise ValueError(
             f"the weights of {checkpoint.source.name} need {console.size(needed)}, of which "
             f"{console.size(experts)} are experts, and this device has {console.size(free)} free; "

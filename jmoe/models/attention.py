@@ -28,6 +28,41 @@ class Cache(NamedTuple):
         return Cache(jnp.pad(self.keys, more), jnp.pad(self.values, more))
 
 
+class Positions(NamedTuple):
+    """Where T consecutive tokens lie in their sequence. All the blocks of a step share it.
+
+    Attributes:
+        start: The position of the first token.
+        count: How many of the tokens are real, the rest being padding; None if all are.
+        cos: `[T, head size / 2]`, of RoPE's angles.
+        sin: Likewise.
+    """
+
+    start: jax.Array
+    count: jax.Array | None
+    cos: jax.Array
+    sin: jax.Array
+
+    @classmethod
+    def of(
+        cls,
+        config: DecoderConfig,
+        length: int,
+        start: jax.Array | int = 0,
+        count: jax.Array | None = None,
+    ) -> "Positions":
+        half = config.head_size // 2
+        rates = jnp.asarray(config.rope_theta ** -(np.arange(half) / half), jnp.float32)
+        angles = jnp.outer((start + jnp.arange(length, dtype=jnp.int32)).astype(jnp.float32), rates)
+        return cls(jnp.asarray(start, jnp.int32), count, jnp.cos(angles), jnp.sin(angles))
+
+    def rotate(self, x: jax.Array) -> jax.Array:
+        """RoPE on `[..., T, D]`. Place `i` of a head's first half pairs with `i` of its second."""
+        cos, sin = (lax.broadcast_to_rank(table, x.ndim) for table in (self.cos, self.sin))
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
 class Attention(nnx.Module):
     def __init__(
         self,
@@ -45,27 +80,35 @@ class Attention(nnx.Module):
         self.query_norm, self.key_norm = query_norm, key_norm
 
     def __call__(
-        self, x: jax.Array, cache: Cache | None = None, start: jax.Array | int = 0
+        self, x: jax.Array, cache: Cache | None = None, positions: Positions | None = None
     ) -> tuple[jax.Array, Cache]:
-        """`[..., T, H]` at the positions from `start` on. A cache must have room for them."""
+        """`[..., T, H]` at `positions`, by default from 0 on. A cache must have room for them."""
         config, (*batch, length, _) = self.config, x.shape
-        positions = start + jnp.arange(length, dtype=jnp.int32)
-        queries = self._rotate(self._heads(self.query(x), self.query_norm), positions)
-        keys = self._rotate(self._heads(self.key(x), self.key_norm), positions)
-        values = self._heads(self.value(x), None)
+        positions = positions or Positions.of(config, length)
+        queries = positions.rotate(self._heads(self.query(x, positions.count), self.query_norm))
+        keys = positions.rotate(self._heads(self.key(x, positions.count), self.key_norm))
+        values = self._heads(self.value(x, positions.count), None)
         if cache is not None:
-            keys = lax.dynamic_update_slice_in_dim(cache.keys, keys, start, -2)
-            values = lax.dynamic_update_slice_in_dim(cache.values, values, start, -2)
+            keys = lax.dynamic_update_slice_in_dim(cache.keys, keys, positions.start, -2)
+            values = lax.dynamic_update_slice_in_dim(cache.values, values, positions.start, -2)
 
-        # Letters: key head, query head within its group, query, key, and place in a head.
         queries = queries.reshape(*batch, config.num_kv_heads, -1, length, config.head_size)
-        precision = precision_of(config.dtype)
+        mixed = self._mix(queries * config.attention_scale, keys, values, positions.start)
+        mixed = jnp.moveaxis(mixed, -2, -4).reshape(*batch, length, -1)
+        return self.out(mixed, positions.count), Cache(keys, values)
+
+    def _mix(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, start: jax.Array
+    ) -> jax.Array:
+        """Each query's weighted mean of the values that it can see, in the shape of `queries`."""
+        # Letters: key head, query head within its group, query, key, and place in a head.
+        precision = precision_of(self.config.dtype)
         scores = jnp.einsum("...hgqd,...hkd->...hgqk", queries, keys, precision=precision)
-        visible = jnp.arange(keys.shape[-2], dtype=jnp.int32)[None] <= positions[:, None]
-        visible = jnp.broadcast_to(visible, scores.shape)
-        weights = jax.nn.softmax(jnp.where(visible, scores * config.attention_scale, -jnp.inf))
-        mixed = jnp.einsum("...hgqk,...hkd->...qhgd", weights, values, precision=precision)
-        return self.out(mixed.reshape(*batch, length, -1)), Cache(keys, values)
+        query, key = (
+            lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - i) for i in (2, 1)
+        )
+        weights = jax.nn.softmax(jnp.where(key <= start + query, scores, -jnp.inf))
+        return jnp.einsum("...hgqk,...hkd->...hgqd", weights, values, precision=precision)
 
     def _heads(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
         """`[..., T, heads * D]` to `[..., heads, T, D]`."""
@@ -78,11 +121,3 @@ class Attention(nnx.Module):
         if config.qkv_limit:
             x = jnp.clip(x, -config.qkv_limit, config.qkv_limit)
         return x.swapaxes(-2, -3)
-
-    def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """RoPE. Place `i` of a head's first half is paired with place `i` of its second."""
-        half = self.config.head_size // 2
-        rates = jnp.asarray(self.config.rope_theta ** -(np.arange(half) / half), jnp.float32)
-        angles = lax.broadcast_to_rank(jnp.outer(positions.astype(jnp.float32), rates), x.ndim)
-        cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jmoe import _checks
 from jmoe.activation import Activation
 from jmoe.layers.moe import MoE
-from jmoe.models.attention import Attention, Cache
+from jmoe.models.attention import Attention, Cache, Positions
 from jmoe.models.config import DecoderConfig
 from jmoe.models.linear import Linear, RMSNorm
 
@@ -23,8 +23,8 @@ class MLP(nnx.Module):
         self.activation = activation
         self.gate, self.up, self.down = gate, up, down
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(self.activation(self.gate(x), self.up(x)))
+    def __call__(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
+        return self.down(self.activation(self.gate(x, count), self.up(x, count)), count)
 
 
 class Block(nnx.Module):
@@ -44,19 +44,25 @@ class Block(nnx.Module):
         self.mlp_norm, self.mlp = mlp_norm, mlp
 
     def __call__(
-        self, x: jax.Array, cache: Cache | None = None, start: jax.Array | int = 0
+        self, x: jax.Array, cache: Cache | None = None, positions: Positions | None = None
     ) -> tuple[jax.Array, Cache]:
-        x, cache = self.attend(x, cache, start)
-        return self.feed_forward(x), cache
+        x, cache = self.attend(x, cache, positions)
+        return self.feed_forward(x, positions.count if positions else None), cache
 
     def attend(
-        self, x: jax.Array, cache: Cache | None = None, start: jax.Array | int = 0
+        self, x: jax.Array, cache: Cache | None = None, positions: Positions | None = None
     ) -> tuple[jax.Array, Cache]:
-        y, cache = self.attention(self.attention_norm(x), cache, start)
+        y, cache = self.attention(self.attention_norm(x), cache, positions)
         return x + self.config.residual_scale * y, cache
 
-    def feed_forward(self, x: jax.Array) -> jax.Array:
-        return x + self.config.residual_scale * self.mlp(self.mlp_norm(x))
+    def feed_forward(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
+        """With a `count`, `x` is `[T, H]`, and its later rows are padding that uses no expert."""
+        rows = self.mlp_norm(x)
+        if isinstance(self.mlp, MLP):
+            y = self.mlp(rows, count)
+        else:
+            y = self.mlp(rows, mask=None if count is None else jnp.arange(len(x)) < count)
+        return x + self.config.residual_scale * y
 
 
 class Vocabulary(nnx.Module):

@@ -15,14 +15,14 @@ import numpy as np
 from flax import nnx
 
 from jmoe import _checks
-from jmoe.models.attention import Cache
+from jmoe.models.attention import Cache, Positions
 from jmoe.models.config import DecoderConfig
 from jmoe.models.decoder import Block, Decoder, Vocabulary
 
-#: The prompt goes in equal chunks of at most this many tokens, which bounds the attention scores.
+#: The prompt goes in chunks of at most this many tokens, which bounds the attention scores.
 PREFILL_CHUNK = 256
-#: Attention reads the whole cache, so it starts with room for this many new tokens, and doubles.
-FIRST_ROOM = 256
+#: Chunks and caches come in this size times a power of two, so that prompts share programs.
+SMALLEST_BUCKET = 128
 
 
 def generate(
@@ -84,39 +84,54 @@ def _generate(
     seed: int,
     stop: frozenset[int],
 ) -> Iterator[int]:
-    embed = _bind(Vocabulary.embed, model.vocabulary)
+    embed = _bind(_embed, model.vocabulary)
     choose = _bind(_choose, model.vocabulary)
     blocks = [_bind(Block.__call__, block, donate=(2,)) for block in model.blocks]
+    capacity = _bucket(len(prompt))
+    caches = [_empty_cache(model.config, capacity) for _ in blocks]
 
-    # Padding leaves keys after the prompt's. Each is overwritten before any token can see it.
-    chunks = -(-len(prompt) // PREFILL_CHUNK)
-    padded = np.pad(prompt, (0, -len(prompt) % (8 * chunks))).reshape(chunks, -1)
-    capacity = _round_up(max(padded.size, len(prompt) + min(count, FIRST_ROOM)), 64)
-    caches = [Cache.empty(model.config, capacity) for _ in blocks]
-
-    def forward(tokens: np.ndarray, start: int) -> jax.Array:
-        x, position = embed(tokens), jax.device_put(np.int32(start))
+    def forward(tokens: np.ndarray, start: int, real: np.int32 | None = None) -> jax.Array:
+        x, positions = embed(tokens, np.int32(start), real)
         for index, block in enumerate(blocks):
-            x, caches[index] = block(x, caches[index], position)
+            x, caches[index] = block(x, caches[index], positions)
         return x
 
-    size, last = padded.shape[1], len(prompt) - 1
-    for index in range(last // size + 1):
-        x = forward(padded[index], index * size)
-    x = x[last % size, None]
+    # Padding leaves keys after the prompt's. Each is overwritten before any token can see it.
+    size = min(capacity, PREFILL_CHUNK)
+    for start in range(0, len(prompt), size):
+        chunk = prompt[start : start + size]
+        x = forward(np.pad(chunk, (0, size - len(chunk))), start, np.int32(len(chunk)))
+    x = _row(x, np.int32(len(chunk) - 1))
 
     sampling = (np.float32(temperature), jax.random.key(np.uint32(seed))) if temperature else None
-    for position in range(len(prompt), len(prompt) + count):
+    end = len(prompt) + count
+    for position in range(len(prompt), end):
         token = int(choose(x, np.int32(position), sampling))
         if token < 0:
             raise ValueError(f"the logits of token {position} are not finite; check the weights")
         yield token
-        if token in stop or position == last + count:
+        if token in stop or position + 1 == end:
             return
-        if position == capacity:
+        if position == capacity:  # Attention reads the whole cache, so it grows only when full.
             capacity *= 2
-            caches[:] = [cache.grown(capacity) for cache in caches]
+            for index in range(len(caches)):
+                caches[index] = _grown_cache(caches[index], capacity)
         x = forward(np.array([token], np.int32), position)
+
+
+_empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1))
+_grown_cache = jax.jit(Cache.grown, static_argnums=1)
+_row = jax.jit(jax.lax.dynamic_index_in_dim)
+
+
+def _bucket(tokens: int) -> int:
+    return max(SMALLEST_BUCKET, 1 << (tokens - 1).bit_length())
+
+
+def _embed(
+    vocabulary: Vocabulary, tokens: jax.Array, start: jax.Array, real: jax.Array | None
+) -> tuple[jax.Array, Positions]:
+    return vocabulary.embed(tokens), Positions.of(vocabulary.config, len(tokens), start, real)
 
 
 def _choose(
@@ -151,7 +166,3 @@ def _jitted(method: Callable[..., Any], structure: Any, donate: tuple[int, ...])
     # Only the outermost jit can ask for wide vectors. A CPU without them ignores the request.
     options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
     return jax.jit(run, donate_argnums=donate, compiler_options=options)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

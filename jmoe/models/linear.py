@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +12,44 @@ from flax import nnx
 from jax import lax
 
 from jmoe.backends.matmul import grouped_matmul
-from jmoe.backends.weights import QuantizedWeights
+from jmoe.backends.selection import BackendChoice, choose_in_place, name_of, requested_backends
+from jmoe.backends.targets import attached_target
+from jmoe.backends.weights import QuantizedWeights, problem_of, wrap_floats
 from jmoe.layers.experts import PackedVariable
+
+_NATIVE = "native-cpu"
 
 
 class Linear(nnx.Module):
-    """`[..., K]` to `[..., N]`. The kernel is a float `[K, N]`, or a packed stack of one matrix."""
+    """`[..., K]` to `[..., N]`. The kernel is a float `[K, N]`, or a packed stack of one matrix.
+
+    Attributes:
+        backend: The one that multiplies by a float kernel in place, or None for an ordinary dot.
+    """
 
     def __init__(
-        self, kernel: jax.Array | QuantizedWeights, bias: jax.Array | None, dtype: np.dtype
+        self,
+        kernel: jax.Array | QuantizedWeights,
+        bias: jax.Array | None,
+        dtype: np.dtype,
+        backend: BackendChoice = None,
     ):
-        packed = isinstance(kernel, QuantizedWeights)
-        self.kernel = PackedVariable(kernel) if packed else nnx.Param(kernel)
         self.bias = None if bias is None else nnx.Param(bias)
         self.dtype = dtype
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        rows, kernel = x.reshape(-1, x.shape[-1]), self.kernel.get_value()
+        self.kernel: nnx.Variable
         if isinstance(kernel, QuantizedWeights):
-            y = grouped_matmul(rows, kernel, jnp.full(1, rows.shape[0]), dtype=self.dtype)
+            self.kernel, self.backend = PackedVariable(kernel), None
+        else:
+            self.kernel, self.backend = nnx.Param(kernel), _dense_backend(kernel, dtype, backend)
+
+    def __call__(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
+        """Rows from `count` on are padding: a kernel may skip them, and their result is unused."""
+        rows, kernel = x.reshape(-1, x.shape[-1]), self.kernel.get_value()
+        sizes = jnp.full(1, rows.shape[0] if count is None else count)
+        if isinstance(kernel, QuantizedWeights):
+            y = grouped_matmul(rows, kernel, sizes, dtype=self.dtype)
+        elif self.backend:
+            y = grouped_matmul(rows, kernel[None], sizes, dtype=self.dtype, backend=self.backend)
         else:
             elsewhere = functools.partial(_dot, dtype=self.dtype)
             y = lax.platform_dependent(rows, kernel, cpu=_dot_on_cpu, default=elsewhere)
@@ -52,6 +72,17 @@ class RMSNorm(nnx.Module):
 
 def precision_of(dtype: np.dtype) -> lax.Precision:
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
+def _dense_backend(kernel: jax.Array, dtype: np.dtype, choice: BackendChoice) -> str | None:
+    """The native kernel, unless it declines or the caller named others. It beats XLA's dot."""
+    named = requested_backends(choice)
+    if named and _NATIVE not in map(name_of, named):
+        return None
+    stack = cast(jax.Array, jax.ShapeDtypeStruct((1, *kernel.shape), kernel.dtype))
+    problem = problem_of([wrap_floats(stack).packed], dtype)
+    selection = choose_in_place(problem, attached_target(), named and (*named, "xla"))
+    return _NATIVE if selection.backend == _NATIVE else None
 
 
 def _dot(rows: jax.Array, kernel: jax.Array, dtype: np.dtype) -> jax.Array:

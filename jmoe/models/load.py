@@ -1,7 +1,9 @@
 """From a checkpoint to a decoder, through the readers that load its experts."""
 
 import collections
+import concurrent.futures
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 
@@ -10,11 +12,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jmoe.backends.selection import BackendChoice
+from jmoe.backends.targets import attached_device
 from jmoe.backends.weights import QuantizedWeights
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.conventions import recognize
 from jmoe.checkpoints.load import LayerLoader
 from jmoe.checkpoints.matrix import FLOATS, Matrix, Module
+from jmoe.checkpoints.placing import place
 from jmoe.checkpoints.reading import read_floats, read_stack
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.checkpoints.tensors import Tensor
@@ -30,6 +34,8 @@ _NOT_NEEDED = {
     "inv_freq", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale",
     "q_zero_point", "k_zero_point", "v_zero_point",
 }  # fmt: skip
+#: The GIL leaves little for more to do.
+_MOST_THREADS = 4
 
 
 def load_model(
@@ -60,16 +66,41 @@ class ModelReader:
     def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike, backend: BackendChoice) -> None:
         self.checkpoint, self.backend = checkpoint, backend
         self.config = read_config(checkpoint, dtype)
-        self._layer_prefixes = tuple(f"model.layers.{i}." for i in range(checkpoint.depth))
+
+    @functools.cached_property
+    def _names(self) -> dict[int | None, list[str]]:
+        """The names of the tensors of each block, and under None of all the others."""
+        indices = {f"model.layers.{i}": i for i in range(self.checkpoint.depth)}
+        names = collections.defaultdict(list)
+        for name in self.checkpoint.shards.files:
+            names[indices.get(".".join(name.split(".")[:3]))].append(name)
+        return names
 
     def model(
         self, quantize: LayerFormat | None, each_block: Callable[[], None] = lambda: None
     ) -> Decoder:
         self.loader(quantize)  # A bad format fails before any download.
-        vocabulary, blocks = self.vocabulary(), []
-        for index in range(self.checkpoint.depth):
-            blocks.append(self.block(index, quantize))
-            each_block()
+        device, shards = attached_device(), self.checkpoint.shards
+
+        def read(index: int) -> Block:
+            with jax.default_device(device):  # A thread does not inherit it.
+                return self.block(index, quantize)
+
+        # Copying and quantizing release the GIL, so on a CPU several blocks are read at once.
+        threads = min(os.cpu_count() or 1, _MOST_THREADS) if device.platform == "cpu" else 1
+        blocks: list[Block] = []
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            pending = collections.deque[concurrent.futures.Future[Block]]()
+            for index in range(self.checkpoint.depth):
+                shards.fetch(self._names[index])  # Only in this thread can a download be stopped.
+                pending.append(pool.submit(read, index))
+                if index == 0:
+                    vocabulary = self.vocabulary()
+                # The first block compiles for all, and the last must wait for all.
+                ahead = threads if 0 < index < self.checkpoint.depth - 1 else 0
+                while len(pending) > ahead:
+                    blocks.append(pending.popleft().result())
+                    each_block()
         return Decoder(vocabulary, blocks)
 
     def loader(self, quantize: LayerFormat | None) -> LayerLoader:
@@ -77,15 +108,15 @@ class ModelReader:
 
     def vocabulary(self) -> Vocabulary:
         size, hidden = self.config.vocab_size, self.config.hidden_size
-        names = [n for n in self.checkpoint.shards.files if not n.startswith(self._layer_prefixes)]
-        modules = _Modules(self, "", names)
+        modules = _Modules(self, "", self._names[None])
         table = modules.matrix("model.embed_tokens", hidden, size)
         # A tied model's file may hold the head all the same.
         tied = self.checkpoint.settings.flag("tie_word_embeddings", False)
         if tied and "lm_head" not in modules.left:
-            embedding, head = None, Linear(jnp.asarray(read_floats(table)), None, self.config.dtype)
+            embedding = None
+            head = Linear(place(read_floats(table)), None, self.config.dtype, self.backend)
         else:
-            embedding = jnp.asarray(read_floats(table).T)
+            embedding = place(read_floats(table).T)
             head = modules.linear("lm_head", hidden, size)
         norm = modules.norm("model.norm", hidden)
         modules.refuse_the_rest()
@@ -93,8 +124,7 @@ class ModelReader:
 
     def block(self, index: int, quantize: LayerFormat | None) -> Block:
         checkpoint, hidden = self.checkpoint, self.config.hidden_size
-        prefix = self._layer_prefixes[index]
-        names = [name for name in checkpoint.shards.files if name.startswith(prefix)]
+        prefix, names = f"model.layers.{index}.", self._names[index]
         mlp: MoE | MLP
         if index in checkpoint.moe_layers:
             found = checkpoint.block(index)
@@ -163,13 +193,14 @@ class _Modules:
             packed = QuantizedWeights(read_stack([matrix], None))
             kernel = packed.prepare(backend=self.reader.backend, dtype=dtype)
         else:
-            kernel = jnp.asarray(read_floats(matrix))
-        return Linear(kernel, jnp.asarray(matrix.read_bias()) if bias else None, dtype)
+            kernel = place(read_floats(matrix))
+        offsets = place(matrix.read_bias()) if bias else None
+        return Linear(kernel, offsets, dtype, self.reader.backend)
 
     def norm(self, name: str, size: int) -> RMSNorm:
         module = Module(name=self.prefix + name, k=1, n=size, tensors=self.left[name])
         scale = module.take("weight", FLOATS, (size,)).read()
-        return RMSNorm(jnp.asarray(scale), self.reader.config.norm_epsilon)
+        return RMSNorm(place(scale), self.reader.config.norm_epsilon)
 
     def refuse_the_rest(self) -> None:
         checkpoint = self.reader.checkpoint
