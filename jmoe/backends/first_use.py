@@ -90,7 +90,7 @@ def choose_checked(
     failures = []
 
     def veto(candidate: Backend) -> Iterator[str]:
-        if candidate.name == registry.FALLBACK:
+        if candidate.name in registry.PROVEN:
             return
         context = Context(target=target, dtype=problem.dtype, activations=problem.activations)
         faults = (_fault(Runner(candidate, context), p, device) for p in _probes(problem, experts))
@@ -106,7 +106,7 @@ def choose_checked(
     selection = choose(problem, target, backend, veto=veto)
     for failure in failures:
         warnings.warn(f"{failure}; {selection.backend} runs instead", RuntimeWarning, stacklevel=2)
-    if selection.backend == registry.FALLBACK:
+    if selection.backend in registry.PROVEN:
         return selection
     return dataclasses.replace(selection, check="passed")
 

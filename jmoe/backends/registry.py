@@ -7,10 +7,14 @@ from jmoe.backends.protocol import Backend
 
 ENTRY_POINT_GROUP = "jmoe.backends"
 FALLBACK = "xla"
+NATIVE = "native-cpu"
+#: These pass the conformance suite on real devices, so they need no first-use check.
+PROVEN = (NATIVE, FALLBACK)
 BUILT_IN = {
     "pallas-hopper": "jmoe.backends.hopper:BACKEND",
     "pallas-mma": "jmoe.backends.mma:BACKEND",
     "pallas-tpu": "jmoe.backends.tpu:BACKEND",
+    NATIVE: "jmoe.backends.cpu:BACKEND",
     FALLBACK: "jmoe.backends.xla:BACKEND",
 }
 

@@ -40,7 +40,7 @@ class Selection:
 
     def __str__(self) -> str:
         status = "selected, interpreted" if self.interpret else "selected"
-        if self.backend != registry.FALLBACK:
+        if self.check != "not needed":
             status += ", checked against xla" if self.check == "passed" else ", unchecked"
         rows = {"target": (str(self.target),), self.backend: (status,), **self.rejected}
         return _table({**rows, "note": self.notes})
@@ -72,7 +72,7 @@ def choose(
             target=target,
             interpret=interpret,
             rejected=rejected,
-            check="not needed" if name == registry.FALLBACK else "unchecked",
+            check="not needed" if name in registry.PROVEN else "unchecked",
             notes=tuple(_notes(problem, target)),
             _implementation=implementation,
             _named=named,
@@ -153,11 +153,13 @@ def _check_known(source: str, named: Named) -> None:
 
 def _candidates(target: Target) -> list[str]:
     """All backends. Those of other platforms come first, so that their reason is always given."""
-    *kernels, last = load_config("backends")["order"].get(target.platform, [registry.FALLBACK])
-    unlisted = [name for name in registry.backend_names() if name not in (*kernels, last)]
-    elsewhere = [name for name in unlisted if name in registry.BUILT_IN]
-    plugins = sorted(set(unlisted) - set(elsewhere), key=lambda name: (-_priority(name), name))
-    return [*elsewhere, *kernels, *plugins, last]
+    config = load_config("backends")
+    order = config["order"].get(target.platform, config["default"])
+    elsewhere = [name for name in registry.BUILT_IN if name not in order]
+    plugins = [name for name in registry.backend_names() if name not in registry.BUILT_IN]
+    plugins.sort(key=lambda name: (-_priority(name), name))
+    place = order.index("plugins")
+    return [*elsewhere, *order[:place], *plugins, *order[place + 1 :]]
 
 
 def _priority(name: str) -> float:

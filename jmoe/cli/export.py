@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 import typer
 
-from jmoe.backends.registry import FALLBACK
+from jmoe.backends.registry import FALLBACK, PROVEN
 from jmoe.checkpoints import load_layer
 from jmoe.cli import console
 from jmoe.cli.generate import layer_format
@@ -94,7 +94,7 @@ def export(
     else:
         named = backend if target else FALLBACK
         chosen = select(shapes.config, formats, target=resolved, backend=named)
-        check_sizes({chosen.backend} - {FALLBACK}, resolved, symbolic=tokens is None)
+        check_sizes({chosen.backend} - set(PROVEN), resolved, symbolic=tokens is None)
         loaded = load_layer(model, layer, **options)
         platforms = to_stablehlo(
             loaded,

@@ -6,7 +6,7 @@ from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from jmoe.backends.protocol import Target
-from jmoe.backends.registry import FALLBACK
+from jmoe.backends.registry import FALLBACK, PROVEN
 from jmoe.backends.selection import BackendChoice
 from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers.model import update_layers
@@ -16,7 +16,7 @@ from jmoe.layers.state import LayerState
 def prepared(
     model: nnx.Module, target: Target, backend: BackendChoice
 ) -> tuple[nnx.Module, list[str]]:
-    """A copy, which shares the arrays that need no repacking; and its backends other than xla."""
+    """A copy, which shares the arrays that need no repacking; and its accelerator kernels."""
 
     def prepare(layer: LayerState) -> LayerState:
         if layer.mesh is not None:
@@ -31,7 +31,7 @@ def prepared(
     model = update_layers(nnx.clone(model), prepare)
     layers = [node for _, node in nnx.iter_graph(model) if isinstance(node, LayerState)]
     sets = [one for layer in layers for one in (layer.experts, layer.shared) if one]
-    kernels = sorted({s.backend for one in sets if (s := one.fixed_selection)} - {FALLBACK})
+    kernels = sorted({s.backend for one in sets if (s := one.fixed_selection)} - set(PROVEN))
 
     # Weights outside any layer, which the model gives to `grouped_matmul`, follow the layers.
     for _, node in nnx.iter_graph(model):

@@ -11,6 +11,7 @@ from jmoe import _checks
 from jmoe.backends.batching import in_chunks
 from jmoe.backends.dispatch import Runner, clean_routes, clip_to_int32, run_experts
 from jmoe.backends.protocol import Experts
+from jmoe.backends.registry import NATIVE
 from jmoe.formats.packed import PackedWeights
 from jmoe.layers.config import MoEConfig
 from jmoe.routing import route, router_logits
@@ -141,6 +142,8 @@ def _shared_expert(layer: Layer, x: jax.Array, ids: jax.Array) -> jax.Array:
     if is_float and layer.routed[0].context.target.platform != "cpu":
         # An accelerator's dense matmul beats any grouped one; XLA's on CPU would widen the weights.
         return share * _dense(x, experts, layer.config)
+    if is_float and layer.routed[0].backend.name == NATIVE:
+        runner = Runner(layer.routed[0].backend, runner.context)
     return run_experts(runner, x, ids, share, experts)
 
 
