@@ -100,7 +100,7 @@ def test_chunks_may_cut_groups(portable, monkeypatch):
 def test_portable_weights_are_never_repacked_and_warn_once(portable, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {"mirror": Mirror()})
     monkeypatch.setattr(matmul, "_advised", set())
-    assert portable.selection.backend == "xla"
+    assert portable.selection.backend == "native-cpu"
     assert "prepare" in portable.selection.rejected["mirror"][0]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -67,7 +67,7 @@ def test_importing_and_selecting_load_no_accelerator_code_and_start_no_device():
         from jax._src import xla_bridge
 
         config = jmoe.MoEConfig(hidden_size=64, intermediate_size=64, num_experts=4, top_k=2)
-        assert jmoe.select(config, "int4", target="cpu").backend == "xla"
+        assert jmoe.select(config, "int4", target="cpu").backend == "native-cpu"
         words = ("pallas", "mosaic", "libtpu", "backends.gpu", "backends.tpu")
         loaded = [name for name in set(sys.modules) - before if any(w in name for w in words)]
         assert not loaded, loaded

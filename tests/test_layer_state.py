@@ -128,7 +128,7 @@ def test_portable_undoes_prepare_and_runs_on_xla(quantized, monkeypatch):
     assert prepared.selection.backend == "mirror"
     assert_same_state(prepared.portable(), quantized)
     assert_same_state(jmoe.MoE.from_weights(config(), **prepared.weights()), quantized)
-    assert prepared.portable().prepare().selection.backend == "xla"
+    assert prepared.portable().prepare().selection.backend == "native-cpu"
     monkeypatch.setenv("JMOE_BACKEND", "pallas-tpu")
     np.testing.assert_array_equal(prepared.portable()(X), quantized(X))
 

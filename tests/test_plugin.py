@@ -45,7 +45,7 @@ def abacus(install, monkeypatch):
 
 def test_the_example_registers_itself_for_its_own_device(abacus):
     assert jmoe.select(config(), "int8", target="abacus-1").backend == "abacus"
-    assert jmoe.select(config(), "int8", target="cpu").backend == "xla"
+    assert jmoe.select(config(), "int8", target="cpu").backend == "native-cpu"
     declined = jmoe.select(config(hidden_size=2**15), "int4", target="abacus-1")
     assert declined.rejected["abacus"] == (
         "does not support int4 elements",
@@ -77,7 +77,7 @@ def test_a_plugin_that_fails_to_load_is_a_reason(install, tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(EXAMPLE)
     install({"exploding": "exploding:B", "misnamed": "jmoe_abacus:BACKEND", "xla": "exploding:B"})
     selection = jmoe.select(config(), "int4", target="cpu")
-    assert selection.backend == "xla"
+    assert selection.backend == "native-cpu"
     assert selection.rejected["exploding"] == ("failed to load: OSError: libabacus.so is missing",)
     assert "named 'misnamed', but it is 'abacus'" in selection.rejected["misnamed"][0]
 

@@ -29,7 +29,7 @@ def nothing_registered_or_named(monkeypatch):
 def test_every_order_ends_in_xla_and_names_real_backends():
     orders = load_config("backends")["order"].values()
     assert all(order[-1] == "xla" for order in orders)
-    assert {name for order in orders for name in order} == set(registry.BUILT_IN)
+    assert {name for order in orders for name in order} == {*registry.BUILT_IN, "plugins"}
 
 
 @pytest.mark.parametrize("target", [*KNOWN_TARGETS, "cuda-sm150", "tpu-v9", "abacus-1"])
@@ -43,7 +43,7 @@ def test_every_target_gets_a_backend_for_every_format(target):
             assert ("generic" in str(selection)) == (target not in KNOWN_TARGETS)
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda-sm75", "rocm-gfx942", "abacus-1"])
+@pytest.mark.parametrize("target", ["cuda-sm75", "rocm-gfx942", "abacus-1"])
 def test_targets_with_no_kernel_get_xla_and_a_reason_for_each_kernel(target):
     selection = jmoe.select(QWEN, "nvfp4", target=target)
     assert selection.backend == "xla"
@@ -64,7 +64,7 @@ def test_what_is_undeclared_is_refused_and_every_reason_is_listed():
     features = frozenset({"int4 elements", "bf16 scales", "bfloat16 arithmetic"})
     register_backend(Mirror(features=features, reasons=("first", "second")))
     selection = jmoe.select(config(), "int4-asym", target="cpu")
-    assert selection.backend == "xla"
+    assert selection.backend == "native-cpu"
     reasons = ("does not support float32 arithmetic", "does not support zero points")
     assert selection.rejected["mirror"] == (*reasons, "first", "second")
     assert all(reason in str(selection) for reason in selection.rejected["mirror"])
@@ -100,12 +100,12 @@ def test_the_environment_names_a_backend_unless_the_argument_does(monkeypatch):
     with pytest.raises(ValueError, match="JMOE_BACKEND names 'fast'"):
         jmoe.select(QWEN, "int4")
     monkeypatch.setenv("JMOE_BACKEND", "")
-    assert jmoe.select(QWEN, "int4", target="cpu").backend == "xla"
+    assert jmoe.select(QWEN, "int4", target="cpu").backend == "native-cpu"
 
 
 def test_selections_compare_by_backend_target_and_interpret_alone():
     plain = jmoe.select(QWEN, "int4", target="cpu")
-    named = jmoe.select(QWEN, "fp8", target="cpu", backend="xla")
+    named = jmoe.select(QWEN, "fp8", target="cpu", backend="native-cpu")
     assert plain.rejected != named.rejected
     assert plain == named and hash(plain) == hash(named)
     assert plain != jmoe.select(QWEN, "int4", target="rocm-gfx942")
@@ -129,4 +129,4 @@ def test_registering_refuses_a_taken_name_or_an_incomplete_backend():
 def test_a_mapping_of_formats_has_exactly_the_layers_projections():
     with pytest.raises(ValueError, match=r"keys \['up', 'down'\]; it should have \['gate'"):
         jmoe.select(QWEN, {"up": "int4", "down": "int4"})
-    assert jmoe.select(config(gated=False), {"up": "int4", "down": "int2"}).backend == "xla"
+    assert jmoe.select(config(gated=False), {"up": "int4", "down": "int2"}).backend == "native-cpu"
