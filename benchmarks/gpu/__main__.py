@@ -1,53 +1,94 @@
 """Run it from the checkout: `python -m benchmarks.gpu`. docs/gpu.md gives the method."""
 
-import tempfile
+import os
+import signal
+import subprocess
+import time
+import traceback
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from benchmarks.gpu import jobs
 from benchmarks.gpu.contenders import CONTENDERS
-from benchmarks.gpu.driver import Row, Run
-from benchmarks.gpu.report import print_report
-from jmoe.backends.conformance import FORMATS, GROUPS
+from benchmarks.gpu.driver import Run
+from benchmarks.gpu.report import exit_status, print_report
+from benchmarks.gpu.results import Results, failure
+from jmoe.cli.shapes import SHAPES
 
-SHAPES = ("qwen3-30b-a3b", "gpt-oss-20b", "deepseek-v3")
-TOKENS = (1, 16, 64, 8192)
-BACKENDS = ("pallas-hopper", "pallas-mma")
+MOST_WORKERS = 16
 
 
-def _conformance_jobs(backend: str) -> list[Row]:
-    """The suite in pieces of about equal length."""
-    job = {"kind": "conformance", "backend": backend}
-    by_format = [job | {"formats": FORMATS[i::4], "cases": ["formats"]} for i in range(4)]
-    return by_format + [job | {"formats": None, "cases": [g]} for g in GROUPS if g != "formats"]
+def free_gpu_bytes() -> int:
+    """Asks `nvidia-smi`, which sees every process, about the GPU that the workers use."""
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    query = [
+        "nvidia-smi",
+        f"--id={gpu}",
+        "--query-gpu=memory.free",
+        "--format=csv,noheader,nounits",
+    ]
+    return int(subprocess.check_output(query, timeout=20)) * 2**20
+
+
+def _check_names(option: str, given: list[str], known: list[str]) -> None:
+    for name in set(given) - set(known):
+        raise typer.BadParameter(f"{name!r} is not one of {known}", param_hint=option)
 
 
 def main(
     out: Annotated[Path, typer.Option(help="Where the results go.")] = Path("gpu.json"),
-    shape: Annotated[list[str] | None, typer.Option(help="By default all three.")] = None,
+    shape: Annotated[list[str] | None, typer.Option(help="By default three models.")] = None,
     contender: Annotated[list[str] | None, typer.Option(help="By default all.")] = None,
+    tokens: Annotated[list[int] | None, typer.Option(min=1, help="By default 1 to 8192.")] = None,
+    all_experts: Annotated[bool, typer.Option(help="DeepSeek's 256, instead of 32.")] = False,
     conformance: Annotated[bool, typer.Option(help="Whether to check the kernels first.")] = True,
-    seconds: Annotated[float, typer.Option(help="Whatever is not done by then is cut.")] = 530,
+    conformance_seconds: Annotated[float, typer.Option(help="The checks' share of time.")] = 150,
+    seconds: Annotated[float, typer.Option(help="Whatever is not done by then is cut.")] = 540,
     tiny: Annotated[bool, typer.Option(help="A few small rows, to try this on a CPU.")] = False,
 ) -> None:
     """Checks the GPU kernels on this device, and times a whole layer beside its peers."""
-    checks = [job for backend in BACKENDS for job in _conformance_jobs(backend)]
-    entries = [(name, f) for name in contender or CONTENDERS for f in CONTENDERS[name][1]]
-    if tiny:
-        checks = [checks[0] | {"backend": "xla", "formats": ["int4"], "cases": ["formats/layer"]}]
-        entries = list(dict(reversed(entries)).items())
-    with tempfile.NamedTemporaryFile() as lock:
-        run = Run(out, lock.name, seconds)
-        run.wave("conformance", checks if conformance else [])
-        first: list[Row] = [{"kind": "ceilings", "side": 256 if tiny else 8192}]
-        for name in shape or (["tiny"] if tiny else SHAPES):
-            job = {"kind": "layer", "shape": name, "tokens": [16] if tiny else TOKENS}
-            run.wave(name, first + [job | {"contender": c, "format": f} for c, f in entries])
-            first = []
-    print_report(run.results)
-    if any(row["status"] == "failed" for row in run.results["conformance"]):
-        raise typer.Exit(1)
+    start = time.monotonic()
+    _check_names("--contender", contender or [], list(CONTENDERS))
+    _check_names("--shape", shape or [], [*SHAPES, "tiny"])
+    checks = [jobs.conformance_job("xla", ["int4"], "formats/layer")]
+    if not tiny:
+        checks = jobs.conformance_jobs()
+    layers = [
+        jobs.layer_job(model, name, format, tokens or ([16] if tiny else jobs.TOKENS), all_experts)
+        for name in contender or CONTENDERS
+        for model in shape or (["tiny"] if tiny else jobs.SHAPES)
+        for format in CONTENDERS[name].formats[: 1 if tiny else None]
+    ]
+
+    # Named platforms make JAX fail where it cannot start the GPU, instead of timing the CPU.
+    os.environ["JAX_PLATFORMS"] = "cpu" if tiny else "cuda,cpu"
+    free_bytes = (lambda: 16 * jobs.GIB) if tiny else free_gpu_bytes
+    try:
+        free_bytes()
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise SystemExit(f"nvidia-smi finds no GPU ({error}); --tiny runs on a CPU") from error
+    results = Results(out)
+    run = Run(results, free_bytes, min(len(os.sched_getaffinity(0)), MOST_WORKERS))
+    for interruption in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(interruption, lambda *_: run.stop())
+
+    timed = [jobs.ceilings_job(256 if tiny else 8192)]
+    for job in layers:
+        if reason := jobs.why_skipped(job, has_gpu=not tiny):
+            run.give_up(job, job.tokens, {"skipped": reason})
+        else:
+            timed.append(job)
+    try:
+        run.check(checks if conformance else [], start + min(conformance_seconds, seconds))
+        run.time(timed, start + seconds)
+        results.add("run", {"seconds": time.monotonic() - start})
+    except Exception:  # What was measured so far is still worth its summary.
+        run.stop()
+        results.add("run", failure(traceback.format_exc()))
+    print_report(results.sections)
+    raise typer.Exit(exit_status(results.sections))
 
 
 typer.run(main)

@@ -1,59 +1,154 @@
-"""Prints a result file as tables: `python -m benchmarks.gpu.report FILE`."""
+"""Prints a result file, its summary last: `python -m benchmarks.gpu.report FILE`."""
 
 import collections
 import json
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.gpu.driver import Row
-from jmoe.cli import console
+from rich.console import Console
+from rich.table import Table
 
-OURS = ("pallas-", "xla")
+from benchmarks.gpu.contenders import CONTENDERS
+from benchmarks.gpu.results import Row, Sections
+
+PASSED, FAILED, INCOMPLETE = 0, 1, 3
+VERDICTS = {
+    PASSED: "PASSED: every case and row of jmoe ran, and none failed",
+    FAILED: "FAILED: the result file has the tracebacks",
+    INCOMPLETE: "INCOMPLETE: nothing of jmoe failed, but not all of it ran",
+}
+WIDTH = 140
+#: The summary lists so many problems, so that it stays on one screen.
+MOST_PROBLEMS = 12
+REASONS = ("failed", "cut", "skipped")
 
 
-def print_report(results: dict[str, list[Row]]) -> None:
-    counts = collections.Counter((row["backend"], row["status"]) for row in results["conformance"])
-    for (backend, status), count in sorted(counts.items()):
-        console.say(f"{backend}: {count} cases {status}")
-    for row in results["conformance"]:
-        if row["status"] == "failed":
-            console.say(f"failed: {row}")
-    [ceiling] = results["ceilings"]
-    if "failed" in ceiling:
-        raise SystemExit(f"the ceilings could not be measured: {ceiling['failed']}")
-    copy, dense = ceiling["copy_bytes_per_second"], ceiling["dense_flops_per_second"]
-    console.say(f"{ceiling['device']}: copy {copy / 1e9:.0f} GB/s, bf16 {dense / 1e12:.0f} TFLOP/s")
+def exit_status(results: Sections) -> int:
+    """A peer's failure is only reported."""
+    statuses = {row["status"] for row in results["conformance"]}
+    rows = [*results.get("run", ()), *results["ceilings"], *filter(_is_ours, results["layer"])]
+    if "failed" in statuses or any("failed" in row for row in rows):
+        return FAILED
+    left_out = "cut" in statuses or any("cut" in row or "skipped" in row for row in rows)
+    return INCOMPLETE if left_out or not results.get("run") else PASSED
 
-    timed = [row for row in results["layer"] if "seconds" in row]
-    best_peer: dict[tuple[str, int], float] = {}
-    for row in sorted(timed, key=lambda row: -row["seconds"]):
-        if row["format"] == "bf16" and not row["contender"].startswith(OURS):
-            best_peer[row["shape"], row["tokens"]] = row["seconds"]
+
+def print_report(results: Sections) -> None:
+    console = Console(width=WIDTH, markup=False, highlight=False, emoji=False)
+    ceilings = next((row for row in results["ceilings"] if "device" in row), None)
+    problems = _problems(results)
+    console.print(_every_timing(results["layer"], ceilings))
+    for line in problems[MOST_PROBLEMS:]:
+        console.print(line, no_wrap=True, overflow="ellipsis")
+
+    console.print("\nSummary: microseconds, and speed over the fastest peer in the same format")
+    console.print(_headlines(results["layer"]))
+    if ceilings:
+        copy, dense = ceilings["copy_bytes_per_second"], ceilings["dense_flops_per_second"]
+        rates = f"copy {copy / 1e9:.0f} GB/s, bf16 {dense / 1e12:.0f} TFLOP/s"
+        console.print(f"{ceilings['device']}, JAX {ceilings['jax']}: {rates}")
+    for backend in dict.fromkeys(row["backend"] for row in results["conformance"]):
+        rows = [row for row in results["conformance"] if row["backend"] == backend]
+        n = collections.Counter(row["status"] for row in rows)
+        cases = f"{n['passed']} cases passed, {n['failed']} failed, {n['declined']} declined"
+        console.print(f"{backend}: {cases}" + (f"; {n['cut']} jobs cut short" if n["cut"] else ""))
+    for line in problems[:MOST_PROBLEMS]:
+        console.print(line, no_wrap=True, overflow="ellipsis")
+    if len(problems) > MOST_PROBLEMS:
+        console.print(f"and {len(problems) - MOST_PROBLEMS} more, above the summary")
+    console.print(VERDICTS[exit_status(results)])
+
+
+def _is_ours(row: Row) -> bool:
+    return CONTENDERS[row["contender"]].is_ours
+
+
+def _table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    table = Table(*labels, box=None, pad_edge=False)
+    for name in figures:
+        table.add_column(name, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _fastest_peer(rows: list[Row], like: Row, format: str, fp8_activations: bool) -> float | None:
+    times = [
+        row["seconds"]
+        for row in rows
+        if (row["shape"], row["tokens"], row["format"]) == (like["shape"], like["tokens"], format)
+        and "seconds" in row
+        and not _is_ours(row)
+        and CONTENDERS[row["contender"]].fp8_activations == fp8_activations
+    ]
+    return min(times, default=None)
+
+
+def _every_timing(rows: list[Row], ceilings: Row | None) -> Table:
+    def share(work: float, seconds: float, ceiling: str) -> str:
+        return f"{work / seconds / ceilings[ceiling]:.0%}" if ceilings else ""
 
     def line(row: Row) -> list[str]:
-        seconds, peer = row["seconds"], best_peer.get((row["shape"], row["tokens"]))
+        seconds, ahead = row["seconds"], row.get("seconds_routed_ahead")
+        peer = _fastest_peer(rows, row, "bf16", fp8_activations=False)
         return [
-            *(str(row[key]) for key in ("shape", "tokens", "contender", "format")),
+            *(str(row[key]) for key in labels),
             f"{seconds * 1e6:.1f}",
-            f"{row['bytes'] / seconds / copy:.0%}",
-            f"{row['flops'] / seconds / dense:.0%}",
+            f"{ahead * 1e6:.1f}" if ahead else "",
+            share(row["bytes"], seconds, "copy_bytes_per_second"),
+            share(row["flops"], seconds, "dense_flops_per_second"),
             f"{peer / seconds:.2f}" if peer else "",
         ]
 
+    labels = ["shape", "tokens", "contender", "format"]
+    figures = ["us", "routed ahead", "of copy", "of dense", "over bf16 peer"]
+    timed = [row for row in rows if "seconds" in row]
     timed.sort(key=lambda row: (row["shape"], row["tokens"], row["seconds"]))
-    figures = ["us", "of copy", "of dense", "over bf16 peer"]
-    columns = ["shape", "tokens", "contender", "format", *figures]
-    console.print_table(columns, [line(row) for row in timed], numeric=["tokens", *figures])
-    missing = {
-        (
-            row["contender"],
-            row.get("skipped") or f"{row['shape']}, {row['tokens']}: {row['failed']}",
-        )
-        for row in results["layer"]
-        if "seconds" not in row
-    }
-    for contender, reason in sorted(missing):
-        console.say(f"{contender} did not run: {reason}")
+    return _table(labels, figures, map(line, timed))
+
+
+def _headlines(rows: list[Row]) -> Table:
+    """jmoe's rows, with a column for each count of tokens."""
+
+    def cell(row: Row) -> str:
+        if "seconds" not in row:
+            return next(reason for reason in REASONS if reason in row)
+        fp8_activations = CONTENDERS[row["contender"]].fp8_activations
+        peer = _fastest_peer(rows, row, row["format"], fp8_activations)
+        return f"{row['seconds'] * 1e6:.0f}" + (f" {peer / row['seconds']:.2f}x" if peer else "")
+
+    cells: dict[tuple[str, str, str], dict[int, str]] = collections.defaultdict(dict)
+    for row in filter(_is_ours, rows):
+        cells[row["shape"], row["contender"], row["format"]][row["tokens"]] = cell(row)
+    counts = sorted({row["tokens"] for row in rows})
+    lines = ([*key, *(cells[key].get(count, "") for count in counts)] for key in sorted(cells))
+    return _table(["shape", "contender", "format"], [f"T={count}" for count in counts], lines)
+
+
+def _problems(results: Sections) -> list[str]:
+    """A line for each distinct cause: jmoe's failures first, and what was cut or skipped last."""
+    places: dict[tuple[int, str, str], list[str]] = collections.defaultdict(list)
+    for kind in ("run", "ceilings"):
+        for row in results.get(kind, ()):
+            if cause := row.get("failed") or row.get("cut"):
+                places[0, kind, cause].append("unfinished")
+    for row in results["conformance"]:
+        if row["status"] == "failed":
+            case = f"{row['case']} {row['format']}" if "case" in row else row["cases"][0]
+            places[1, f"{row['backend']} failed", row.get("detail", "")].append(case)
+    for row in results["layer"]:
+        for rank, reason in enumerate(REASONS, 2):
+            if reason in row:
+                rank = 0 if reason == "failed" and _is_ours(row) else rank
+                place = f"{row['shape']} {row['format']} T={row['tokens']}"
+                places[rank, f"{row['contender']} {reason}", row[reason]].append(place)
+
+    def line(who: str, cause: str, where: list[str]) -> str:
+        more = f" and {len(where) - 1} more" if len(where) > 1 else ""
+        return f"{who} ({where[0]}{more}): {cause}".replace("\n", " ")
+
+    return [line(who, cause, where) for (_, who, cause), where in sorted(places.items())]
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """The random layer that every contender computes, and the answer that it must give."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,112 +11,137 @@ import numpy as np
 import jmoe
 from jmoe.cli.shapes import shape_config
 from jmoe.formats.dequantize import dequantize
+from jmoe.formats.packed import PackedWeights, portable_nbytes
 from jmoe.formats.random import random_weights
+from jmoe.formats.spec import parse_format
 from jmoe.layers.config import projection_shapes
-from jmoe.routing import router_logits
+from jmoe.routing import route, router_logits
 
+#: One GPU's share of a layer that is served on eight.
 LOCAL_EXPERTS = {"deepseek-v3": 32}
-TINY = jmoe.MoEConfig(hidden_size=128, intermediate_size=64, num_experts=4, top_k=2)
-CHECKED_TOKENS = 8
+#: Has every feature that a real shape has, so that a run on a CPU tries them all.
+TINY = jmoe.MoEConfig(
+    hidden_size=128,
+    intermediate_size=64,
+    num_experts=4,
+    top_k=2,
+    selection_bias=True,
+    routing=jmoe.Routing(
+        score="sigmoid", scale=2.5, group_limit=jmoe.GroupLimit(groups=2, keep=1, rank_by=2)
+    ),
+    shared_expert=jmoe.SharedExpert(intermediate_size=64),
+)
+CHECKED_TOKENS, ROUTED_AT_ONCE = 16, 256
 
-#: Runs a batch of calls without waiting, and returns the last call's output.
-Batch = Callable[[], Any]
+#: `router`, and `selection_bias` if the layer has one.
+Router = dict[str, jax.Array]
+#: `gate`, `up` and `down`.
+Projections = dict[str, PackedWeights]
+
+
+def layer_config(shape: str, all_experts: bool = False) -> jmoe.MoEConfig:
+    """A model's sizes, routing and shared expert, with the plain SwiGLU that every peer has."""
+    model = TINY if shape == "tiny" else shape_config(shape)
+    experts = model.num_experts if all_experts else LOCAL_EXPERTS.get(shape, model.num_experts)
+    plain = {"activation": jmoe.Activation(), "router_bias": False, "expert_bias": False}
+    return dataclasses.replace(model, num_experts=experts, **plain)
+
+
+def routed_bytes(config: jmoe.MoEConfig, format: str) -> int:
+    shapes = projection_shapes(config, config.intermediate_size).values()
+    return sum(portable_nbytes(parse_format(format), (config.num_experts, *s)) for s in shapes)
 
 
 class Subject:
-    """A model's sizes, with softmax routing and plain SwiGLU, which every peer can run."""
+    """Random weights for `config`, to be timed at each count of `tokens`."""
 
-    def __init__(self, shape: str, format: str) -> None:
-        sizes = TINY if shape == "tiny" else shape_config(shape)
-        self.config = config = jmoe.MoEConfig(
-            hidden_size=sizes.hidden_size,
-            intermediate_size=sizes.intermediate_size,
-            num_experts=LOCAL_EXPERTS.get(shape, sizes.num_experts),
-            top_k=sizes.top_k,
-        )
+    def __init__(self, config: jmoe.MoEConfig, format: str, tokens: Sequence[int]) -> None:
+        self.config, self.tokens = config, tokens
         self._random = np.random.default_rng(0)
-        self.router = self._normal(config.hidden_size, config.num_experts, config.hidden_size**-0.5)
-        self.weights = {
-            name: random_weights(jax.random.key(seed), format, (config.num_experts, *sizes))
-            for seed, (name, sizes) in enumerate(
-                projection_shapes(config, config.intermediate_size).items()
-            )
-        }
+        hidden, experts = config.hidden_size, config.num_experts
+        self.router: Router = {"router": self._normal(hidden, experts, hidden**-0.5)}
+        if config.selection_bias:
+            # Enough to change many tokens' choices, and too little to leave an expert unused.
+            bias = self._random.normal(0, 0.02, experts).astype(np.float32)
+            self.router["selection_bias"] = jax.device_put(bias)
+        self.routed = self._experts(format, experts, config.intermediate_size)
+        shared = config.shared_expert
+        self.shared = self._experts(format, 1, shared.intermediate_size) if shared else {}
 
     def _normal(self, rows: int, columns: int, scale: float = 1) -> jax.Array:
         values = self._random.standard_normal((rows, columns), np.float32) * scale
         return jax.device_put(values.astype(jnp.bfloat16))
 
+    def _experts(self, format: str, count: int, width: int) -> Projections:
+        return {
+            name: random_weights(jax.random.key(self._random.integers(2**31)), format, (count, *kn))
+            for name, kn in projection_shapes(self.config, width).items()
+        }
+
     def inputs(self, tokens: int) -> list[jax.Array]:
         """New tokens for each call of a batch, which is long enough to hide its dispatch."""
-        calls = 16 if tokens <= 4 else 8 if tokens <= 512 else 2
+        calls = 16 if tokens <= 4 else 8 if tokens <= 128 else 2
         calls = calls if jax.default_backend() != "cpu" else 2
         return [self._normal(tokens, self.config.hidden_size) for _ in range(calls)]
 
     def work(self, inputs: list[jax.Array]) -> dict[str, float]:
-        """What a call must do on average: read its routed weights, and multiply its rows."""
-        config, router = self.config, np.asarray(self.router, np.float32)
-        chosen = (
-            np.argsort(np.asarray(x, np.float32) @ router)[:, -config.top_k :] for x in inputs
-        )
-        share = np.mean([len(np.unique(ids)) for ids in chosen]) / config.num_experts
-        rows = len(inputs[0]) * config.top_k
+        """What a call must do on average: read the experts that it uses, and multiply its rows."""
+        config, tokens = self.config, len(inputs[0])
+        x = np.concatenate([np.asarray(call) for call in inputs])
+        # Pieces of one size are routed by one compiled program.
+        pieces = np.pad(x, ((0, -len(x) % ROUTED_AT_ONCE), (0, 0)))
+        pieces = pieces.reshape(-1, ROUTED_AT_ONCE, config.hidden_size)
+        ids = np.concatenate([choose_experts(config, self.router, piece)[0] for piece in pieces])
+        used = np.mean([len(np.unique(call)) for call in np.split(ids[: len(x)], len(inputs))])
+        routed, shared = (sum(w.nbytes for w in p.values()) for p in (self.routed, self.shared))
+        width = config.top_k * config.intermediate_size
+        width += config.shared_expert.intermediate_size if config.shared_expert else 0
         return {
-            "bytes": float(share) * sum(w.nbytes for w in self.weights.values()),
-            "flops": 6 * rows * config.hidden_size * config.intermediate_size,
+            "bytes": float(used) / config.num_experts * routed + shared,
+            "flops": 6 * tokens * config.hidden_size * width,
         }
 
-    def error(self, x: jax.Array, y: np.ndarray) -> float:
-        """The relative L2 error of the last few tokens, against every expert run in float32."""
-        x = np.resize(np.asarray(x)[::-1], (CHECKED_TOKENS, x.shape[1]))
-        expected = np.asarray(_dense(self.config, self.router, self.weights, x))[: len(y)]
-        found = y[::-1][:CHECKED_TOKENS].astype(np.float32)
-        return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    def expected(self, x: jax.Array) -> np.ndarray:
+        """The output for the checked tokens of `x`, from every expert run in float32."""
+        checked = np.asarray(x)[_checked_rows(len(x))]
+        return np.asarray(_reference(self.config, self.router, self.routed, self.shared, checked))
 
 
-def route(x: jax.Array, router: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
-    logits, ids = jax.lax.top_k(router_logits(x, router), top_k)
-    return ids, jax.nn.softmax(logits)
+def relative_error(y: np.ndarray, expected: np.ndarray) -> float:
+    """The relative L2 error of the checked tokens; infinite if any token at all is not finite."""
+    found = y.astype(np.float32)
+    if not np.isfinite(found).all():
+        return np.inf
+    return float(np.linalg.norm(found[_checked_rows(len(y))] - expected) / np.linalg.norm(expected))
 
 
-@jax.jit(static_argnums=0)
-def _dense(config: jmoe.MoEConfig, router: jax.Array, weights: Any, x: jax.Array) -> jax.Array:
-    ids, shares = route(x, router, config.top_k)
+def _checked_rows(tokens: int) -> np.ndarray:
+    """Spread from the first token to the last, since a long batch may run in chunks."""
+    return np.linspace(0, tokens - 1, CHECKED_TOKENS).round().astype(int)
 
-    def project(rows: jax.Array, expert: Any) -> jax.Array:
+
+@functools.partial(jax.jit, static_argnums=0)
+def choose_experts(
+    config: jmoe.MoEConfig, router: Router, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`[T, H]` to `[T, k]` ids and weights."""
+    logits = router_logits(x, router["router"])
+    return route(logits, config.routing, config.top_k, router.get("selection_bias"))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _reference(
+    config: jmoe.MoEConfig, router: Router, routed: Projections, shared: Projections, x: jax.Array
+) -> jax.Array:
+    def project(rows: jax.Array, expert: PackedWeights) -> jax.Array:
         arrays = {name: array[None] for name, array in expert.arrays.items()}
         matrix = dequantize(dataclasses.replace(expert, arrays=arrays), jnp.float32)[0]
         return jnp.dot(rows.astype(jnp.float32), matrix, precision="highest")
 
-    def run(w: Any) -> jax.Array:
+    def run(w: Projections) -> jax.Array:
         return project(jax.nn.silu(project(x, w["gate"])) * project(x, w["up"]), w["down"])
 
-    outputs = jax.lax.map(run, weights)[ids, jnp.arange(len(x))[:, None]]
-    return (outputs * shares[..., None]).sum(axis=1)
-
-
-def chain(
-    layer: Callable[[Any, jax.Array], jax.Array],
-    copies: list[Any],
-    inputs: list[jax.Array],
-    options: dict[str, Any] | None = None,
-) -> Batch:
-    """One program that calls `layer` on each input, taking turns among `copies` of its weights.
-
-    Each call waits for the one before, as a model's layers do, through a residual add of zero.
-    """
-    layer = jax.jit(layer)
-
-    def run(copies: list[Any], inputs: list[jax.Array]) -> jax.Array:
-        y = layer(copies[0], inputs[0])
-        for call, x in enumerate(inputs[1:], 1):
-            y = layer(copies[call % len(copies)], x + 0 * y)
-        return y
-
-    compiled = jax.jit(run).lower(copies, inputs).compile(options)
-    return lambda: compiled(copies, inputs)
-
-
-def twice(weights: Any) -> list[Any]:
-    """Two copies, so that no call finds what the last one left in the cache."""
-    return [weights, jax.tree.map(jnp.copy, weights)]
+    ids, shares = choose_experts(config, router, x)
+    outputs = jax.lax.map(run, routed)[ids, jnp.arange(len(x))[:, None]]
+    y = (outputs * shares[..., None]).sum(axis=1)
+    return y + jax.lax.map(run, shared)[0] if shared else y
