@@ -87,7 +87,8 @@ def graphed(
 
     def load() -> _Replay:
         copies, graph = [weights, copy.deepcopy(weights)], torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # In the default mode, a CUDA call from one of JAX's threads would spoil the capture.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             output = run(copies)
         return _Replay(graph, output, copies)
 

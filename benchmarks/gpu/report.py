@@ -18,7 +18,7 @@ VERDICTS = {
     FAILED: "FAILED: the result file has the tracebacks",
     INCOMPLETE: "INCOMPLETE: nothing of jmoe failed, but not all of it ran",
 }
-WIDTH = 140
+WIDTH = 150
 #: The summary lists so many problems, so that it stays on one screen.
 MOST_PROBLEMS = 12
 REASONS = ("failed", "cut", "skipped")
@@ -43,6 +43,7 @@ def print_report(results: Sections) -> None:
         console.print(line, no_wrap=True, overflow="ellipsis")
 
     console.print("\nSummary: microseconds, and speed over the fastest peer in the same format")
+    console.print("A range starts at the peer's speed with its routing and sorting left out")
     console.print(_headlines(results["layer"]))
     if ceilings:
         copy, dense = ceilings["copy_bytes_per_second"], ceilings["dense_flops_per_second"]
@@ -73,16 +74,25 @@ def _table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequenc
     return table
 
 
-def _fastest_peer(rows: list[Row], like: Row, format: str, fp8_activations: bool) -> float | None:
-    times = [
-        row["seconds"]
+def _peers(rows: list[Row], like: Row, format: str, fp8_activations: bool) -> list[Row]:
+    """The peers that were timed in this format, at the shape and tokens of `like`."""
+    return [
+        row
         for row in rows
         if (row["shape"], row["tokens"], row["format"]) == (like["shape"], like["tokens"], format)
         and "seconds" in row
         and not _is_ours(row)
         and CONTENDERS[row["contender"]].fp8_activations == fp8_activations
     ]
-    return min(times, default=None)
+
+
+def _speed_over(peers: list[Row], seconds: float) -> str:
+    """Over the fastest peer; a range if routing its tokens ahead makes any faster still."""
+    if not peers:
+        return ""
+    high = min(peer["seconds"] for peer in peers) / seconds
+    low = min(peer.get("seconds_routed_ahead", peer["seconds"]) for peer in peers) / seconds
+    return f"{low:.1f}-{high:.1f}x" if low < high else f"{high:.2f}x"
 
 
 def _every_timing(rows: list[Row], ceilings: Row | None) -> Table:
@@ -91,14 +101,13 @@ def _every_timing(rows: list[Row], ceilings: Row | None) -> Table:
 
     def line(row: Row) -> list[str]:
         seconds, ahead = row["seconds"], row.get("seconds_routed_ahead")
-        peer = _fastest_peer(rows, row, "bf16", fp8_activations=False)
         return [
             *(str(row[key]) for key in labels),
             f"{seconds * 1e6:.1f}",
             f"{ahead * 1e6:.1f}" if ahead else "",
             share(row["bytes"], seconds, "copy_bytes_per_second"),
             share(row["flops"], seconds, "dense_flops_per_second"),
-            f"{peer / seconds:.2f}" if peer else "",
+            _speed_over(_peers(rows, row, "bf16", fp8_activations=False), seconds),
         ]
 
     labels = ["shape", "tokens", "contender", "format"]
@@ -115,8 +124,8 @@ def _headlines(rows: list[Row]) -> Table:
         if "seconds" not in row:
             return next(reason for reason in REASONS if reason in row)
         fp8_activations = CONTENDERS[row["contender"]].fp8_activations
-        peer = _fastest_peer(rows, row, row["format"], fp8_activations)
-        return f"{row['seconds'] * 1e6:.0f}" + (f" {peer / row['seconds']:.2f}x" if peer else "")
+        speed = _speed_over(_peers(rows, row, row["format"], fp8_activations), row["seconds"])
+        return f"{row['seconds'] * 1e6:.0f} {speed}".strip()
 
     cells: dict[tuple[str, str, str], dict[int, str]] = collections.defaultdict(dict)
     for row in filter(_is_ours, rows):

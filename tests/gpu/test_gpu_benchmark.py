@@ -292,6 +292,15 @@ def test_the_summary_is_the_last_screen_however_much_failed(capsys):
     assert screen.count("10 2.00x") == 7 * len(jobs.SHAPES) * len(jobs.TOKENS)
 
 
+def test_a_peers_slow_routing_does_not_flatter_the_summary(capsys):
+    work = ROW | {"bytes": 1, "flops": 1}
+    ours = work | {"contender": "pallas-hopper", "seconds": 40e-6}
+    peer = work | {"contender": "Humming", "seconds": 60e-6, "seconds_routed_ahead": 20e-6}
+    report.print_report(full_results() | {"layer": [ours, peer]})
+    assert "40 0.5-1.5x" in capsys.readouterr().out
+
+
+@pytest.mark.unoptimized
 @pytest.mark.parametrize(("format", "names"), [("int4", 2), ("nvfp4", 2), ("nvfp4", 1), ("fp8", 2)])
 def test_hummings_tensors_hold_the_same_weights(format, names):
     parts = [random_weights(jax.random.key(i), format, (2, 192, 160)) for i in range(names)]

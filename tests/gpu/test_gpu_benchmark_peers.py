@@ -17,6 +17,7 @@ from benchmarks.gpu.subject import TINY, Subject, relative_error
 from benchmarks.gpu.worker import FP8_ACTIVATIONS_TOLERANCE, TOLERANCE
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.unoptimized
 
 SOFTMAX = jmoe.MoEConfig(hidden_size=192, intermediate_size=192, num_experts=8, top_k=2)
 H100 = types.SimpleNamespace(
@@ -35,7 +36,7 @@ def _without_cuda(monkeypatch):
     for name in ("synchronize", "empty_cache", "reset_peak_memory_stats"):
         monkeypatch.setattr(torch.cuda, name, lambda: None)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "graph", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {"replay": lambda _: None}))
     monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
 
@@ -125,6 +126,7 @@ def humming(monkeypatch, tmp_path):
         "torch.zeros": lambda *shape, device=None, **keywords: zeros(*shape, **keywords),
         "humming.device._get_device_info_extension": lambda: extension,
         "humming.config.LayerConfig.check_device": lambda *_: None,
+        "humming.jit.compiler.NVRTCCompiler.signature": lambda: "nvrtc+13.0",
         "humming.kernel.humming.HummingKernel.prepare": lambda _: None,
         "humming.kernel.humming.HummingKernel.register_kernel": lambda kernel: setattr(
             kernel, "kernel_id", 0
