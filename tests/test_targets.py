@@ -41,6 +41,7 @@ def test_a_target_needs_a_name(name):
         ("tpu", "TPU v5 lite", "", "", "tpu-v5e"),
         ("tpu", "TPU v5", "", "", "tpu-v5p"),
         ("tpu", "TPU v6 lite", "", "", "tpu-v6e"),
+        ("tpu", "TPU7", "", "", "tpu-v7"),
         ("tpu", "TPU7x", "", "", "tpu-v7"),
         ("tpu", "TPU v4 lite", "", "", "tpu-v4-lite"),
         ("METAL", "Apple M3", "", "", "metal-apple-m3"),

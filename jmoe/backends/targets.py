@@ -21,6 +21,7 @@ _TPU_GENERATIONS = {
     "TPU v5p": "v5p",
     "TPU v6 lite": "v6e",
     "TPU v6e": "v6e",
+    "TPU7": "v7",
     "TPU7x": "v7",
 }
 
