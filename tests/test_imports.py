@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 # A module may import from its own level and from those before it.
 LEVELS = [
     ["pallas_kernels"],
+    ["jmoe._text"],
     ["jmoe._checks", "jmoe._compat", "jmoe._config", "jmoe.activation", "jmoe.routing"],
     ["jmoe._files", "jmoe.formats"],
     ["jmoe.backends"],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from model_support import MODELS, edit_json, edited, expected, tiny
 
+from jmoe._text import printable
 from jmoe.cli import eval_plot, generate
 from jmoe.cli.app import main
 from jmoe.models import load_tokenizer
@@ -43,7 +44,7 @@ def test_generate_gives_the_ids_of_transformers_and_streams_their_text(run):
     assert (report["token_ids"], report["finished"]) == (GREEDY, False)
     assert report["text"] == load_tokenizer(MODEL).decode(GREEDY)
     answer, _, summary = run("generate", MODEL, *ASK)[1].rpartition("\n\n")
-    assert answer == report["text"]
+    assert answer == printable(report["text"])
     assert re.fullmatch(
         r"40 tokens at [\d.]+ tokens/s, .*; bf16 experts, backend xla .*\n", summary
     )

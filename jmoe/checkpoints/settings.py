@@ -7,6 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jmoe._text import printable
+
 MAX_JSON_BYTES = 100_000_000  # Also safetensors' own limit for a header.
 MAX_LAYERS = 4096
 MAX_EXPERTS = 16_384
@@ -16,6 +18,9 @@ LFS_POINTER = b"version https://git-lfs"
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be used. The message is one line that names the file or the tensor."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message).replace("\n", "\\n"))  # Names come from the files.
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

@@ -1,6 +1,7 @@
 """What the commands share: results go to standard output, and all else to standard error.
 
 A command reports bad input by raising ValueError or OSError, which `main` prints as one line.
+Text may come from any file, so commands print only through this module, which escapes it.
 """
 
 import contextlib
@@ -13,6 +14,8 @@ from rich import box, filesize
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
+
+from jmoe._text import printable
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -30,20 +33,27 @@ def print_table(
     """Prints each cell's `str`, with the `numeric` columns aligned right. No cell is cut short."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
-        table.add_column(column, justify="right" if column in numeric else "left", overflow="fold")
+        table.add_column(
+            printable(column), justify="right" if column in numeric else "left", overflow="fold"
+        )
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     stdout.print(table)
 
 
 def say(text: str) -> None:
     """A line of the result, beside a table."""
-    stdout.print(text, soft_wrap=True)
+    stdout.print(printable(text), soft_wrap=True)
+
+
+def stream(piece: str) -> None:
+    """Part of a line of the result, at once."""
+    print(printable(piece), end="", flush=True)
 
 
 def note(text: str) -> None:
     """A line that is no part of the result."""
-    stderr.print(text, soft_wrap=True)
+    stderr.print(printable(text), soft_wrap=True)
 
 
 def size(nbytes: int) -> str:
@@ -56,10 +66,10 @@ class Bar:
 
     def __init__(self, display: Progress, description: str, total: int) -> None:
         self._display = display
-        self._task = display.add_task(description, total=total)
+        self._task = display.add_task(printable(description), total=total)
 
     def describe(self, description: str) -> None:
-        self._display.update(self._task, description=description)
+        self._display.update(self._task, description=printable(description))
 
     def advance(self, steps: int = 1) -> None:
         self._display.advance(self._task, steps)

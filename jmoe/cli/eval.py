@@ -10,7 +10,8 @@ import typer
 from jmoe.backends.selection import requested_backends
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console, eval_plot
-from jmoe.cli.generate import DtypeOption, Precision, layer_format
+from jmoe.cli.formats import layer_format
+from jmoe.cli.generate import DtypeOption, Precision
 from jmoe.cli.inspect import Model, Revision
 from jmoe.cli.shapes import BackendOption
 from jmoe.formats.spec import Format
@@ -122,9 +123,15 @@ def _read_text(path: Path, limit: int) -> str:
     with path.open("rb") as file:
         wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         try:
-            return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig").read(limit)
+            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig").read(limit)
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not text in UTF-8 or UTF-16: {error.reason}") from None
+    if "\0" in text:
+        raise ValueError(
+            f"{path} holds a NUL, so it is binary, UTF-32, or UTF-16 with no byte order mark; "
+            "save it as UTF-8"
+        )
+    return text
 
 
 def _print(report: dict[str, Any]) -> None:

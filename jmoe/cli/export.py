@@ -10,7 +10,7 @@ import typer
 from jmoe.backends.registry import FALLBACK, PROVEN
 from jmoe.checkpoints import load_layer
 from jmoe.cli import console
-from jmoe.cli.generate import layer_format
+from jmoe.cli.formats import layer_format
 from jmoe.cli.inspect import Model, Revision
 from jmoe.export import to_onnx, to_stablehlo
 from jmoe.export.onnx_files import onnx_destination

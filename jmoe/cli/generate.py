@@ -13,6 +13,7 @@ from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.source import Hub
 from jmoe.checkpoints.summary import summarize
 from jmoe.cli import console
+from jmoe.cli.formats import layer_format
 from jmoe.cli.inspect import Model, Revision
 from jmoe.cli.shapes import BackendOption
 from jmoe.cli.subjects import free_memory
@@ -93,7 +94,7 @@ def generate(
     for piece in tokenizer.stream(answer(), after=continued):
         text += piece
         if not as_json:
-            print(piece, end="", flush=True)
+            console.stream(piece)
 
     # The first token compiles prefill, and the second decode.
     timed = times[2:] if len(ids) > 2 else times
@@ -124,12 +125,6 @@ def generate(
             f"{' with compiling' * (len(ids) <= 2)}, the first after {times[1] - began:.1f} s; "
             f"{' and '.join(formats)} experts, backend {backends} on {attached_target().name}"
         )
-
-
-def layer_format(text: str) -> LayerFormat:
-    """One format, or as in `gate=int2,up=int2,down=int4`."""
-    pairs = [part.partition("=") for part in text.split(",")]
-    return {name.strip(): value.strip() for name, _, value in pairs} if "=" in text else text
 
 
 def _check_memory(checkpoint: Checkpoint, format: LayerFormat | None) -> None:

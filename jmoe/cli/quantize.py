@@ -8,6 +8,7 @@ import typer
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.write import Conversion
 from jmoe.cli import console
+from jmoe.cli.formats import layer_format
 from jmoe.cli.inspect import Model, Revision
 
 
@@ -24,8 +25,7 @@ def quantize(
     json: console.JsonFlag = False,
 ) -> None:
     """Write a compressed-tensors checkpoint with the experts quantized and the rest copied."""
-    pairs = [part.partition("=") for part in format.split(",")]
-    formats = {name.strip(): value.strip() for name, _, value in pairs} if "=" in format else format
+    formats = layer_format(format)
     checkpoint = Checkpoint(model, revision=revision)
     conversion = Conversion(checkpoint, out.expanduser(), formats, overwrite=overwrite)
     with console.progress("Quantizing matrices", conversion.steps) as bar:

@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
+from jmoe.cli.formats import layer_format
 from jmoe.cli.inspect import Model
-from jmoe.formats.spec import parse_format
-from jmoe.layers.config import LayerFormat
-from jmoe.layers.experts import PROJECTIONS
 from jmoe.serving import sglang_launch
 
 
@@ -30,13 +28,4 @@ def serve(
         raise ValueError(f"--quantize is {' and '.join(quantize)}; a server takes one format")
     if flags and not flags[0].startswith("-"):
         raise ValueError(f"{flags[0]!r} is no flag of the server; give one MODEL, then -- FLAGS")
-    sglang_launch.serve(model, _formats(quantize[0]) if quantize else None, flags or [])
-
-
-def _formats(text: str) -> LayerFormat:
-    if "=" not in text:
-        return parse_format(text)
-    pairs = [part.partition("=") for part in text.split(",")]
-    if sorted(name.strip() for name, _, _ in pairs) != sorted(PROJECTIONS):
-        raise ValueError(f"--quantize is {text!r}; it should name each of gate, up and down once")
-    return {name.strip(): parse_format(value.strip()) for name, _, value in pairs}
+    sglang_launch.serve(model, layer_format(quantize[0]) if quantize else None, flags or [])
