@@ -169,7 +169,7 @@ def test_nan_in_a_weight_names_its_tensor(run, tmp_path):
     error = run(
         "quantize", save(tmp_path / "a", config, tensors), tmp_path / "b", "--format", "int4"
     )
-    assert "expert 2 of model.layers.0.mlp.experts.down_proj hold NaN" in error
+    assert "model.layers.0.mlp.experts.down_proj[2] in" in error and "holds NaN" in error
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 

@@ -6,10 +6,11 @@ import json
 import os
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
-from checkpoint_support import build, by_layer, ct_integers, save, values_of
+from checkpoint_support import BF16, build, by_layer, ct_integers, save, values_of
 from huggingface_hub import close_session, constants
 
 import jmoe
@@ -27,6 +28,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if name == "gated" and self.headers.get("Authorization") != "Bearer test-token":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         _, revision, file = rest
+        if statuses := hub.failures.get(file):
+            return self.reply(statuses.pop(), {})
         commit = COMMITS.get(revision, revision)
         if commit not in COMMITS.values():
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -59,6 +62,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root, server.downloads, server.expected = tmp_path, set(), {}
+    server.failures = {}  # By file, the statuses that its next requests get.
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     for revision, convention in {"main": ct_integers(4, 32), "old": None}.items():
         config, tensors, server.expected[revision] = build(convention, layers=3)
         save(tmp_path / COMMITS[revision], config, tensors, by_layer)
@@ -141,3 +146,43 @@ def test_what_the_hub_lacks(hub):
     ]:
         with pytest.raises(ValueError, match=message):
             jmoe.load_layer(name, revision=revision)
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors.index.json", "0.safetensors"])
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(403, "403 Forbidden; check that your token"), (503, "503 .* again later")],
+)
+def test_a_refusal_is_reported_as_one(hub, status, cause, file, abstract):
+    hub.failures[file] = [status] * 100
+    with pytest.raises(ValueError, match=f"cannot fetch {file} of test/model: .* answered {cause}"):
+        jmoe.load_layer("test/model", abstract=abstract)
+
+
+def test_a_header_request_is_retried(hub):
+    hub.failures = {"0.safetensors": [429, 503], "0-scales.safetensors": [502]}
+    assert jmoe.load_layer("test/model", abstract=True).config.num_experts == 3
+    assert not any(hub.failures.values())
+
+
+def test_a_long_header_is_read_whole(hub):
+    config, tensors, _ = build()
+    tensors |= {f"padding.{index}.{'x' * 1000}": np.ones(1, BF16) for index in range(120)}
+    save(hub.root / COMMITS["old"], config, tensors)
+    layer = jmoe.load_layer("test/model", revision="old", abstract=True)
+    assert "model.safetensors is read" in str(layer.selection)
+    assert hub.downloads == {"config.json", "model.safetensors.index.json"}
+
+
+def test_a_file_that_the_hub_will_not_speak_of_is_noted(hub):
+    hub.failures["hf_quant_config.json"] = [403]
+    selection = jmoe.load_layer("test/model", revision="old").selection
+    assert "hf_quant_config.json is taken to be absent, as the Hub answered 403" in str(selection)
+
+
+def test_a_cached_model_asks_only_about_its_config(hub):
+    assert_last_layer(hub, revision="old")
+    hub.failures = {file: [503] for file in ("model.safetensors", "hf_quant_config.json")}
+    assert_last_layer(hub, revision="old")
+    assert all(hub.failures.values())

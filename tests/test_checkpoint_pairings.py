@@ -92,7 +92,7 @@ def test_any_convention_in_any_layout(tmp_path, convention, layout):
 @pytest.mark.every_jax
 def test_the_values_decide_about_zero_points_and_order(tmp_path):
     config, tensors, expected = build(gptq(4, 64, desc_act=True))
-    config["quantization_config"] |= {"sym": True, "desc_act": False}
+    config["quantization_config"] |= {"sym": None, "desc_act": False}
     loaded = assert_loads(save(tmp_path, config, tensors), expected)
     assert loaded["down"].format == "int4-g64-asym-f16-perm"
 

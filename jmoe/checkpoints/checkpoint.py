@@ -12,7 +12,7 @@ from jmoe.checkpoints.families import find_family
 from jmoe.checkpoints.matrix import FLOATS, Matrix, Module
 from jmoe.checkpoints.schemes import Quantization
 from jmoe.checkpoints.settings import MAX_LAYERS, CheckpointError, Settings
-from jmoe.checkpoints.source import Shards, open_source
+from jmoe.checkpoints.source import INDEX, SINGLE, Shards, open_source
 from jmoe.checkpoints.tensors import Tensor
 from jmoe.layers.config import projection_shapes
 
@@ -88,7 +88,9 @@ class Checkpoint:
         if not self.moe_layers:
             raise CheckpointError(f"{path} describes a dense model: none of its layers has experts")
         self.quantization = Quantization(self.source, self.settings)
-        self.notes = self.family.notes(text)
+        self.notes = [*self.family.notes(text), *self.quantization.notes]
+        if "transformers_weights" in self.settings:  # transformers would read the file it names.
+            self.settings.choice("transformers_weights", (SINGLE, INDEX))
 
     @functools.cached_property
     def shards(self) -> Shards:
@@ -185,7 +187,12 @@ class _Search:
             routers=routers,
             selection_bias=selection_bias,
             expert_tensors=names,
-            notes=(*self.checkpoint.notes, *[WEIGHT_ONLY] * self.weight_only),
+            notes=(
+                *self.checkpoint.notes,
+                *self.checkpoint.shards.notes,
+                *self.checkpoint.source.notes,
+                *[WEIGHT_ONLY] * self.weight_only,
+            ),
         )
 
     def _separate(self) -> dict[str, list[Matrix]]:

@@ -6,10 +6,12 @@ and scales arrive exactly as they were stored.
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 
 import numpy as np
 
+from jmoe._text import printable
 from jmoe.checkpoints.matrix import (
     FLOATS,
     Arrays,
@@ -19,9 +21,9 @@ from jmoe.checkpoints.matrix import (
     rows_to_codes,
     unpack_rows,
 )
-from jmoe.checkpoints.schemes import Quantization, Scheme
+from jmoe.checkpoints.schemes import GptqZeros, Quantization, Scheme
 from jmoe.checkpoints.settings import CheckpointError
-from jmoe.checkpoints.tensors import DTYPES, Tensor
+from jmoe.checkpoints.tensors import Tensor
 from jmoe.formats.spec import FAMILIES, Format
 
 _E8M0 = {"U8": "e8m0", "F8_E8M0": "e8m0"}
@@ -36,7 +38,7 @@ Stored = tuple[Scheme, Callable[[], Arrays]]
 
 def _unquantized(module: Module, quantization: Quantization) -> Stored:
     weight = module.take("weight", FLOATS, (module.n, module.k))
-    return Scheme(FAMILIES[FLOATS[weight.dtype]]), lambda: {"codes": weight.read().T}
+    return Scheme(FAMILIES[FLOATS[weight.dtype]]), lambda: {"codes": weight.read_finite().T}
 
 
 def _one_byte(module: Module, quantization: Quantization) -> Stored:
@@ -61,7 +63,7 @@ def _one_byte(module: Module, quantization: Quantization) -> Stored:
         zero_points = module.take("weight_zero_point", [weight.dtype], *_grids(module, format))
 
     def read() -> Arrays:
-        fields = _offset_binary(weight, format) if integer else _finite(weight)
+        fields = _offset_binary(weight, format) if integer else weight.read_finite()
         arrays = {"codes": pack_rows(fields, format.bits).T, "scales": read_scales()}
         if zero_points and integer:
             arrays["zero_points"] = _as_grid(_offset_binary(zero_points, format), module, format)
@@ -142,7 +144,7 @@ def _e2m1(
     def read() -> Arrays:
         arrays = {"codes": rows_to_codes(pairs.read(), 4, module.k), "scales": read_scales()}
         if overall:
-            value = _finite(overall).astype(np.float32).reshape(())
+            value = overall.read_finite().astype(np.float32).reshape(())
             if divides and abs(value) < np.finfo(np.float32).tiny:
                 raise CheckpointError(f"{overall} is {value}, and the weights are divided by it")
             arrays["expert_scales"] = np.asarray(np.float32(1) / value if divides else value)
@@ -170,7 +172,7 @@ def _gptq_or_awq(module: Module, quantization: Quantization) -> Stored:
     """Both hold `[K, N]`, under the same names."""
     quantization.require(module, "gptq", "awq")
     awq = quantization.method == "awq"
-    format, version_1 = (quantization.awq(), False) if awq else quantization.gptq(module)
+    format, rule = (quantization.awq(), None) if awq else quantization.gptq(module)
     n, k, bits = module.n, module.k, format.bits
     groups, words_along_n = format.scale_shape(k, n)[0], -(-n * bits // 32)
     shape = (k, words_along_n) if awq else (-(-k * bits // 32), n)
@@ -179,19 +181,37 @@ def _gptq_or_awq(module: Module, quantization: Quantization) -> Stored:
     zeros = module.take("qzeros", ["I32"], (groups, words_along_n))
 
     def read() -> Arrays:
-        if awq:
+        if rule is None:
             codes = pack_rows(_unpack_awq(words.read(), n).T, bits).T
             zero_points = _unpack_awq(zeros.read(), n)
         else:
             codes = rows_to_codes(words.read().T, bits, k)
-            # Version 1 subtracts 1 from every field in one 32-bit operation, so a zero point of 0
-            # borrows from its neighbour. Only one addition of 0001 0001 ... 0001 undoes that.
-            ones = np.uint32(0xFFFFFFFF // (2**bits - 1) if version_1 else 0)
-            zero_points = unpack_rows(zeros.read().view(np.uint32) + ones, bits, n)
-        return {"codes": codes, "scales": _finite(scales), "zero_points": zero_points}
+            zero_points = _gptq_zero_points(zeros, rule, bits, n, quantization.settings.file)
+        return {"codes": codes, "scales": scales.read_finite(), "zero_points": zero_points}
 
-    scheme = Scheme(dataclasses.replace(format, scale=FLOATS[scales.dtype]))
+    scheme = Scheme(
+        dataclasses.replace(format, scale=FLOATS[scales.dtype]), quantization.declares_activations
+    )
     return _with_groups(module, "g_idx", scheme, read)
+
+
+def _gptq_zero_points(zeros: Tensor, rule: GptqZeros, bits: int, n: int, config: str) -> np.ndarray:
+    words = zeros.read().view(np.uint32)
+    if rule.midpoint:
+        # Writers fill symmetric files with the midpoint, that less one, or zero, in either version.
+        if np.ptp(unpack_rows(words, bits, n)):
+            warnings.warn(
+                printable(
+                    f"{config} says sym is true, so every zero point is taken as the midpoint, but "
+                    "the stored ones vary; if the weights are asymmetric, set sym to false"
+                ),
+                stacklevel=1,
+            )
+        return np.full((len(words), n), 2 ** (bits - 1), np.uint8)
+    # Version 1 subtracts 1 from every field in one 32-bit operation, so a zero point of 0
+    # borrows from its neighbour. Only one addition of 0001 0001 ... 0001 undoes that.
+    ones = np.uint32(0xFFFFFFFF // (2**bits - 1) if rule.less_one else 0)
+    return unpack_rows(words + ones, bits, n)
 
 
 def _unpack_awq(words: np.ndarray, n: int) -> np.ndarray:
@@ -273,22 +293,7 @@ def _scales(module: Module, suffix: str, format: Format) -> tuple[Format, Callab
     if tensor.dtype == "U8":
         tensor = dataclasses.replace(tensor, dtype="F8_E8M0")
     format = dataclasses.replace(format, scale=types[tensor.dtype])
-    return format, lambda: _as_grid(_finite(tensor), module, format)
-
-
-def _finite(tensor: Tensor) -> np.ndarray:
-    """The values of a tensor that must be finite; of 8-bit floats, the bit patterns."""
-    values = tensor.read()
-    if DTYPES[tensor.dtype].itemsize == 1:
-        values = values.view(np.uint8)  # NaN is s1111111 in e4m3, and 11111111 in e8m0.
-        finite = (values | 0x80 if tensor.dtype == "F8_E4M3" else values).max() < 0xFF
-    elif tensor.dtype == "BF16":  # NumPy is slow on it. Only these have an exponent of all ones.
-        finite = (values.view(np.uint16) & 0x7FFF).max() < 0x7F80
-    else:
-        finite = np.isfinite(values).all()
-    if not finite:
-        raise CheckpointError(f"{tensor} holds NaN or infinity")
-    return values
+    return format, lambda: _as_grid(tensor.read_finite(), module, format)
 
 
 def _offset_binary(tensor: Tensor, format: Format) -> np.ndarray:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from jmoe.activation import Activation
+from jmoe.checkpoints.foreign_keys import check_model_keys
 from jmoe.checkpoints.settings import MAX_EXPERTS, MAX_LAYERS, CheckpointError, Settings
 from jmoe.layers.config import MoEConfig, SharedExpert
 from jmoe.routing import GroupLimit, Routing, SparseMixer
@@ -30,6 +31,7 @@ class Family:
         transposed: Whether stacked experts are `[E, inputs, outputs]`.
         interleaved: Whether stacked gate and up outputs alternate; otherwise they are halves.
         notes: What a user should know about how the config was read.
+        unused_keys: Keys that its configs may hold, and that its implementation does not read.
     """
 
     name: str
@@ -44,8 +46,22 @@ class Family:
     transposed: bool = False
     interleaved: bool = False
     notes: Callable[[Settings], list[str]] = lambda config: []
+    unused_keys: tuple[str, ...] = ()
 
     def layer_config(self, config: Settings) -> MoEConfig:
+        """The block of every MoE layer. A key that asks for another computation is refused."""
+        layer = self._read(config)
+        check_model_keys(config, layer, self.unused_keys)
+        overrides = config.section("per_layer_config")
+        for index in overrides.values:
+            own = overrides.section(index)
+            merged = Settings(config.values | own.values, own.file, own.prefix)
+            if self._read(merged) != layer:
+                overrides.refuse(index, "without keys of the MoE block, which all layers share")
+            check_model_keys(merged, layer, self.unused_keys)
+        return layer
+
+    def _read(self, config: Settings) -> MoEConfig:
         try:
             return MoEConfig(
                 hidden_size=config.integer("hidden_size"),
@@ -174,7 +190,9 @@ FAMILIES = {
         name="Qwen3.5", width="moe_intermediate_size", shared_expert=_qwen_shared
     ),
     "deepseek_v2": dataclasses.replace(
-        _deepseek("DeepSeek-V2", _v2_routing, dense=0, shared=2), notes=_v2_notes
+        _deepseek("DeepSeek-V2", _v2_routing, dense=0, shared=2),
+        notes=_v2_notes,
+        unused_keys=("norm_topk_prob", "n_group"),  # Greedy choice leaves the groups unused.
     ),
     "deepseek_v3": _deepseek_v3("DeepSeek-V3", dense=3, groups=8, keep=4, scale=2.5),
     "kimi_k2": _deepseek_v3("Kimi-K2", dense=3, groups=8, keep=4, scale=2.5),

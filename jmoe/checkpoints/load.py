@@ -119,9 +119,9 @@ class LayerLoader:
             for name, matrix in block.routers.items():
                 arrays[name] = jnp.asarray(read_floats(matrix))
                 if matrix.bias:
-                    arrays[f"{name}_bias"] = jnp.asarray(matrix.read_bias())
-            if block.selection_bias:
-                arrays["selection_bias"] = jnp.asarray(block.selection_bias.read())
+                    arrays[f"{name}_bias"] = jnp.asarray(matrix.read_bias(may_mask=True))
+            if bias := block.selection_bias:
+                arrays["selection_bias"] = jnp.asarray(bias.read_finite(may_mask=True))
             for name, matrices in with_partners(block, self.formats).items():
                 part = name.removeprefix("shared_")
                 format, cut = self.formats.get(part), self.cuts.get(part != name)

@@ -68,9 +68,9 @@ class Matrix:
     bias_columns: slice | None = None
     partner: "Matrix | None" = None
 
-    def read_bias(self) -> np.ndarray:
+    def read_bias(self, *, may_mask: bool = False) -> np.ndarray:
         assert self.bias is not None
-        return self.bias.read()[self.bias_columns or slice(None)]
+        return self.bias.read_finite(may_mask=may_mask)[self.bias_columns or slice(None)]
 
     def half(self, which: int, interleaved: bool) -> "Matrix":
         """The gate (0) or up (1) projection of a matrix that holds both.

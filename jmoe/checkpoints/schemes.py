@@ -2,8 +2,10 @@
 
 import dataclasses
 import re
+import reprlib
 from collections.abc import Iterable
 
+from jmoe.checkpoints.foreign_keys import check_quantization_keys
 from jmoe.checkpoints.matrix import Module
 from jmoe.checkpoints.settings import MAX_WIDTH, CheckpointError, Settings
 from jmoe.checkpoints.source import Folder
@@ -20,6 +22,8 @@ _MODELOPT_ALGORITHMS = (
     "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "nvfp4", "w4a16_nvfp4", "mixed_precision",
 )  # fmt: skip
 _INTEGER_BITS = (2, 4, 8)
+_GPTQ_LAYOUT_KEYS = ("checkpoint_format", "format")
+_GPTQ_KEYS = ("bits", "group_size", "sym", "desc_act", "dynamic", *_GPTQ_LAYOUT_KEYS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,19 @@ class Scheme:
 
     format: Format
     quantizes_activations: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class GptqZeros:
+    """How to take GPTQ's stored zero points.
+
+    Attributes:
+        less_one: Whether they are stored less one, as in version 1.
+        midpoint: Whether the config says `sym: true`, which overrules them.
+    """
+
+    less_one: bool
+    midpoint: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,15 +65,25 @@ class _Group:
 
 
 class Quantization:
-    """A checkpoint's quantization config. `method` is None if there is none."""
+    """A checkpoint's quantization config. `method` is None if there is none.
+
+    `notes` says where its files disagree.
+    """
 
     def __init__(self, source: Folder, config: Settings) -> None:
         self.method, self.settings = _find(source, config)
+        self._source = source
+        self.notes: list[str] = []
+        check_quantization_keys(self.settings)
+        if self.method in ("gptq", "awq") and (path := source.find("quantize_config.json")):
+            side = Settings.read(path)
+            check_quantization_keys(side)
+            if self.method == "gptq" == side.values.get("quant_method", "gptq"):
+                self.settings, self.notes = _prefer_side_file(self.settings, side)
         settings = self.settings
         self._groups: list[_Group] = []
         self._overrides: list[tuple[re.Pattern[str], Settings]] = []
         if self.method == "compressed-tensors":
-            _refuse_online_transforms(settings)
             groups = settings.section("config_groups")
             self._groups = [_group(groups.section(name)) for name in groups.values]
         elif self.method == "modelopt":
@@ -79,6 +106,9 @@ class Quantization:
         """Refuses a quantized module unless one of these methods wrote it."""
         if self.method not in methods:
             found = f"quant_method {self.method!r}" if self.method else "no quantization_config"
+            for file, method in SIDE_FILES.items():
+                if method in methods and self._source.find(file):
+                    found += f", which overrules {file}; remove whichever is out of date"
             raise CheckpointError(
                 f"{module.name} is stored as {' or '.join(methods)} would store it, but "
                 f"{self.settings.file} has {found}"
@@ -111,7 +141,7 @@ class Quantization:
             zero_points=kind == "int" and not weights.flag("symmetric", True),
             permuted=weights.values.get("actorder") in ("group", "dynamic", True),
         )
-        return Scheme(format, "input_activations" in group)
+        return Scheme(format, "input_activations" in group or "output_activations" in group)
 
     def fp8(self) -> Scheme:
         block_k = block_n = None
@@ -119,13 +149,11 @@ class Quantization:
             block_k, block_n = _block(self.settings, "weight_block_size")
         return Scheme(Format(element="e4m3", block_k=block_k, block_n=block_n), True)
 
-    def gptq(self, module: Module) -> tuple[Format, bool]:
-        """The format, and whether zero points are stored less one, as in version 1."""
+    def gptq(self, module: Module) -> tuple[Format, GptqZeros]:
         base, names = self.settings, (module.name, *module.aliases)
         matches = (s for pattern, s in self._overrides if any(map(pattern.match, names)))
         override = next(matches, None)
         settings = Settings(base.values | override.values, base.file) if override else base
-        key = settings.first_key("checkpoint_format", "format")
         format = Format(
             element=f"int{settings.choice('bits', _INTEGER_BITS)}",
             block_k=_group_size(settings, "group_size"),
@@ -133,7 +161,18 @@ class Quantization:
             zero_points=not settings.flag("sym", True),
             permuted=settings.flag("desc_act", False) and not settings.flag("static_groups", False),
         )
-        return format, settings.choice(key, ("gptq", "gptq_v2"), "gptq") == "gptq"
+        # With no `sym` at all, only the stored zero points can tell.
+        midpoint = settings.flag("sym", False)
+        key = settings.first_key(*_GPTQ_LAYOUT_KEYS)
+        layout = settings.choice(key, ("gptq", "gptq_v2"), "gptq")
+        if settings.choice("format", ("gptq", "gptq_v2"), layout) != layout and not midpoint:
+            settings.refuse("format", f"the same as checkpoint_format, {layout!r}")
+        return format, GptqZeros(less_one=layout == "gptq", midpoint=midpoint)
+
+    @property
+    def declares_activations(self) -> bool:
+        """Whether a GPTQ or AWQ config quantizes activations, as GPTQModel or AutoRound say it."""
+        return "activation" in self.settings or self.settings.integer("act_bits", 16) < 16
 
     def awq(self) -> Format:
         settings = self.settings
@@ -161,16 +200,19 @@ def _find(source: Folder, config: Settings) -> tuple[str | None, Settings]:
     return None, Settings({}, config.file)
 
 
-def _refuse_online_transforms(settings: Settings) -> None:
-    """Rotations that were folded into the weights are harmless; those of activations are not."""
-    groups = settings.section("transform_config").section("config_groups")
-    for name in groups.values:
-        for step in groups.section(name).list_of("apply", dict):
-            if step.get("location") in ("input", "output"):
-                raise CheckpointError(
-                    f"{settings.file}: transform_config rotates activations at run time "
-                    f"(group {name!r}), which jmoe does not support"
-                )
+def _prefer_side_file(main: Settings, side: Settings) -> tuple[Settings, list[str]]:
+    """GPTQ's settings, and a note for each that was overruled. GPTQModel reads `side` first."""
+    stated = {key: value for key, value in side.values.items() if value is not None}
+    if (layout := side.first_key(*_GPTQ_LAYOUT_KEYS)) in side:  # Two names for one setting.
+        stated = {key: stated[layout] for key in _GPTQ_LAYOUT_KEYS if key in main} | stated
+    notes = [
+        f"{key} is {reprlib.repr(main.values[key])} in config.json and "
+        f"{reprlib.repr(stated[key])} in quantize_config.json, which is followed, as in GPTQModel"
+        for key in _GPTQ_KEYS
+        if key in main and key in stated and main.values[key] != stated[key]
+    ]
+    origin = side if notes else main
+    return Settings(main.values | stated, origin.file, origin.prefix), notes
 
 
 def _group(settings: Settings) -> _Group:

@@ -2,17 +2,19 @@
 
 import concurrent.futures
 import contextlib
-import dataclasses
+import http.client
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
-from jmoe.checkpoints.settings import CheckpointError, Settings
+from jmoe.checkpoints.settings import MAX_JSON_BYTES, CheckpointError, Settings, parse_json
 from jmoe.checkpoints.tensors import Tensor, parse_header, read_header
 
 INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+SINGLE = "model.safetensors"
+_FIRST_BYTES = 100_000  # Enough for most headers, which then take one request.
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Folder:
@@ -22,6 +24,11 @@ class Folder:
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    @property
+    def notes(self) -> list[str]:
+        """Which files were taken to be absent without proof."""
+        return []
 
     def find(self, file: str) -> Path | None:
         """The file on this machine, or None if the checkpoint has none."""
@@ -48,61 +55,105 @@ class Hub(Folder):
 
         super().__init__(name)
         self._hub, self._revision, self.headers_only = huggingface_hub, revision, headers_only
-        self._unreachable = False
+        self._unreachable: set[str] = set()
+        self._failures: dict[str, str] = {}
+        self._pinned = False
         config = self.find("config.json")
         if config and re.fullmatch("[0-9a-f]{40}", config.parent.name):
-            self._revision = config.parent.name  # A branch may move while files are being read.
+            # A branch may move while files are being read.
+            self._revision, self._pinned = config.parent.name, True
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{file} is taken to be absent, as {why}" for file, why in self._failures.items()]
 
     def find(self, file: str) -> Path | None:
-        with self._fetching(file):
-            return Path(self._hub.hf_hub_download(self.name, file, revision=self._revision))
+        if not self._known_absent(file):
+            with self._fetching(file):
+                return Path(self._hub.hf_hub_download(self.name, file, revision=self._revision))
         return None
 
     def missing(self, file: str) -> str:
-        if self._unreachable:
+        if file in self._failures:
+            return f"cannot fetch {file} of {self.name}: {self._failures[file]}"
+        if file in self._unreachable:
             return (
-                f"{self.name} is no folder, its {file} is not in the Hugging Face cache, and the "
+                f"{self.name} is no folder, {file} is not in the Hugging Face cache, and the "
                 "Hub cannot be reached"
             )
         return f"{file} is missing from {self.name} on the Hugging Face Hub"
 
     def header(self, file: str) -> dict[str, Tensor] | None:
         cached = self._hub.try_to_load_from_cache(self.name, file, revision=self._revision)
-        if not self.headers_only or isinstance(cached, str):
+        if not self.headers_only or cached is not None:
             return super().header(file)
+        where = f"{self.name}/{file}"
         with self._fetching(file):
-            found = self._hub.HfApi().parse_safetensors_file_metadata(
-                self.name, file, revision=self._revision
-            )
-            entries = {name: dataclasses.asdict(info) for name, info in found.tensors.items()}
-            return parse_header(entries, f"{self.name}/{file}")
+            data = self._read_start(file, _FIRST_BYTES)
+            length = int.from_bytes(data[:8], "little")
+            if length > MAX_JSON_BYTES:
+                raise CheckpointError(
+                    f"{where} is no safetensors file: its header would have {length:,} bytes"
+                )
+            if len(data) < 8 + length:
+                data = self._read_start(file, 8 + length)
+            return parse_header(parse_json(data[8 : 8 + length], f"the header of {where}"), where)
         return None
 
+    def _read_start(self, file: str, count: int) -> bytes:
+        """A file's first bytes. huggingface_hub's own reader of headers does not retry."""
+        from huggingface_hub import constants, errors, utils
+
+        try:
+            response = utils.http_backoff(
+                "GET",
+                self._hub.hf_hub_url(self.name, file, revision=self._revision),
+                headers=utils.build_hf_headers() | {"range": f"bytes=0-{count - 1}"},
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                retry_on_status_codes=_PASSING_STATUSES,
+            )
+        except Exception as error:  # As `hf_hub_download` reports it, whatever the HTTP library.
+            raise errors.LocalEntryNotFoundError(str(error)) from error
+        utils.hf_raise_for_status(response)
+        return response.content
+
+    def _known_absent(self, file: str) -> bool:
+        """Whether the cache remembers that this commit has no such file."""
+        cached = self._hub.try_to_load_from_cache(self.name, file, revision=self._revision)
+        return self._pinned and cached is not None and not isinstance(cached, str)
+
     def folder(self, without: Sequence[str]) -> Path:
-        with self._fetching("other files"):
+        with self._fetching("the list of files"):
             return Path(
                 self._hub.snapshot_download(
                     self.name, revision=self._revision, ignore_patterns=[*without, "*/*"]
                 )
             )
-        raise CheckpointError(self.missing("list of files"))
+        raise CheckpointError(self.missing("the list of files"))
 
     @contextlib.contextmanager
     def _fetching(self, file: str) -> Iterator[None]:
-        """Swallows the error for an absent file, and makes any other one line long."""
+        """Swallows the error for a file that cannot be had, and keeps its cause for `missing`.
+
+        A model that is in the cache then loads even when the Hub will not say what else it has.
+        """
         from huggingface_hub import errors
 
+        self._unreachable.discard(file)
+        self._failures.pop(file, None)
         try:
             yield
-        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-            self._unreachable = True
-        except errors.EntryNotFoundError:
-            self._unreachable = False
         except CheckpointError:
             raise
-        except (
-            Exception
-        ) as error:  # Which HTTP library raises depends on huggingface_hub's version.
+        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+            # huggingface_hub raises the first of these for most refusals too.
+            if answer := _answer(error.__cause__):
+                self._failures[file] = answer
+            else:
+                self._unreachable.add(file)
+        except errors.EntryNotFoundError:
+            pass
+        except Exception as error:  # Which HTTP library raises depends on the version.
             causes: dict[type, str] = {
                 errors.GatedRepoError: "it is gated; accept its terms and run `hf auth login`",
                 errors.RepositoryNotFoundError: (
@@ -111,8 +162,22 @@ class Hub(Folder):
                 ),
                 errors.RevisionNotFoundError: f"it has no revision {self._revision!r}",
             }
-            cause = causes.get(type(error)) or " ".join(str(error).split())
+            cause = causes.get(type(error)) or _answer(error) or " ".join(str(error).split())
             raise CheckpointError(f"cannot fetch {file} of {self.name}: {cause}") from error
+
+
+def _answer(error: BaseException | None) -> str | None:
+    """What the Hub answered, or None if the error is no HTTP status."""
+    response = getattr(error, "response", None)
+    if response is None:
+        return None
+    status = response.status_code
+    answer = f"the Hub answered {status} {http.client.responses.get(status, '')}".strip()
+    if message := response.headers.get("X-Error-Message"):
+        answer += f" ({message})"
+    if status == 403:
+        return f"{answer}; check that your token may read this model, and any proxy"
+    return f"{answer}; try again later" if status in _PASSING_STATUSES else answer
 
 
 def open_source(model: str | os.PathLike[str], revision: str | None, headers_only: bool) -> Folder:
@@ -130,20 +195,30 @@ def open_source(model: str | os.PathLike[str], revision: str | None, headers_onl
 
 
 class Shards:
-    """A checkpoint's tensors by name. A shard is fetched when one of its tensors is asked for."""
+    """A checkpoint's tensors by name. A shard is fetched when one of its tensors is asked for.
+
+    As in transformers, a single file overrules an index, which is often left from an earlier save.
+    But an index that lists that file among others still tells where the other tensors are.
+    """
 
     def __init__(self, source: Folder) -> None:
         self._source = source
         self._headers: dict[str, dict[str, Tensor]] = {}
-        if index := source.find(INDEX):
-            self.files = _weight_map(Settings.read(index))
-        elif (header := source.header(_SINGLE)) is not None:
-            self._headers[_SINGLE], self.files = header, dict.fromkeys(header, _SINGLE)
-        else:
+        self.notes: list[str] = []
+        header, index = source.header(SINGLE), source.find(INDEX)
+        if header is None and index is None:
             raise CheckpointError(
-                f"{source.missing(_SINGLE)}, and there is no {INDEX}; jmoe reads only "
+                f"{source.missing(SINGLE)}, and {source.missing(INDEX)}; jmoe reads only "
                 "safetensors, never pickles such as pytorch_model.bin"
             )
+        self.files = _weight_map(Settings.read(index)) if index else {}
+        if header is None:
+            return
+        if index and SINGLE not in self.files.values():
+            self.notes.append(f"{SINGLE} is read and {INDEX} is ignored, as in transformers")
+            self.files = {}
+        others = {name: file for name, file in self.files.items() if file != SINGLE}
+        self._headers[SINGLE], self.files = header, others | dict.fromkeys(header, SINGLE)
 
     def fetch(self, names: Sequence[str]) -> dict[str, Tensor]:
         files = sorted({self.files[name] for name in names} - self._headers.keys())
@@ -168,6 +243,8 @@ def _weight_map(index: Settings) -> dict[str, str]:
         path = PureWindowsPath(file)  # It understands both kinds of slash, and drives.
         if path.anchor or ".." in path.parts:
             raise CheckpointError(f"{index.file} points outside its folder, to {file!r}")
+        if not file.isprintable():  # A download's progress bar would show it as it is.
+            raise CheckpointError(f"{index.file} points to {file!r}, which has control characters")
         if path.suffix != ".safetensors":
             raise CheckpointError(f"{index.file} points to {file!r}; jmoe reads only safetensors")
     return files

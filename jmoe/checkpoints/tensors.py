@@ -67,6 +67,24 @@ class Tensor:
         array = self._bytes(0, self.nbytes).view(DTYPES[self.dtype])
         return array.reshape(self.shape, order="F" if self.transposed else "C")
 
+    def read_finite(self, *, may_mask: bool = False) -> np.ndarray:
+        """Floats that must be finite; of 8-bit floats, the bit patterns.
+
+        With `may_mask`, minus infinity is allowed: in a router's biases, it rules an expert out.
+        """
+        values = self.read()
+        if values.itemsize == 1:
+            values = values.view(np.uint8)  # NaN is s1111111 in e4m3, and 11111111 in e8m0.
+            finite = (values | 0x80 if self.dtype == "F8_E4M3" else values).max() < 0xFF
+        elif self.dtype == "BF16" and not may_mask:
+            # NumPy is slow on this type. NaN and infinity are s11111111xxxxxxx.
+            finite = values.view(np.int16).max() < 0x7F80 and values.view(np.uint16).max() < 0xFF80
+        else:
+            finite = (np.isfinite(values) | (may_mask and np.isneginf(values))).all()
+        if not finite:
+            raise CheckpointError(f"{self} holds NaN or infinity")
+        return values
+
     def chunks(self) -> Iterator[np.ndarray]:
         """The stored bytes, a few megabytes at a time."""
         for start in range(0, self.nbytes, _CHUNK_BYTES):

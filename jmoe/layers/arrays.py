@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jmoe import _checks
@@ -116,6 +117,31 @@ def checked_arrays(
         else:
             raise ValueError(f"{name} is None; this layer needs it, of shape {list(axes.values())}")
     return config, arrays
+
+
+def check_routing_values(config: MoEConfig, arrays: Mapping[str, Any]) -> None:
+    """Refuses NaN and infinity in the arrays that route, where this process can see their values.
+
+    There, one NaN misroutes every token and can leave the output finite. In an expert it reaches
+    only that expert's tokens, and shows, so the experts are not read.
+    """
+    for name in ("router", "router_bias", "selection_bias", "shared_output_gate"):
+        array = arrays.get(name)
+        if array is None or isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
+            continue
+        values = np.asarray(jax.device_get(array), np.float32)
+        masks = name.endswith("bias")
+        finite = np.isfinite(values)
+        if (bad := np.argwhere(~finite & ~(masks & np.isneginf(values)))).size:
+            raise ValueError(
+                f"{name} holds {values[tuple(bad[0])]} at {bad[0].tolist()}; it should be finite"
+                + ", or minus infinity to rule an expert out" * masks
+            )
+        if masks and finite.sum() < config.top_k:
+            raise ValueError(
+                f"{name} rules out all but {finite.sum()} experts with minus infinity; it should "
+                f"leave at least top_k, {config.top_k}"
+            )
 
 
 def _convert(name: str, value: Any) -> jax.Array | QuantizedWeights:

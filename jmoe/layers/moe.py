@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jmoe import _checks
 from jmoe.backends.selection import BackendChoice, parse_choice
 from jmoe.backends.weights import QuantizedWeights
-from jmoe.layers.arrays import checked_arrays, random_arrays
+from jmoe.layers.arrays import check_routing_values, checked_arrays, random_arrays
 from jmoe.layers.buckets import CompiledLayer
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.experts import BIASES, PROJECTIONS, ExpertSet, thaw
@@ -106,6 +106,7 @@ class MoE(LayerState):
             "shared_output_gate": shared_output_gate,
         }  # fmt: skip
         config, arrays = checked_arrays(config, given, on_mesh=axes is not None)
+        check_routing_values(config, arrays)
         parts = _split(arrays, Notes((notes,) if isinstance(notes, str) else tuple(notes)))
         backend = parse_choice(backend)
 
