@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jmoe.activation import Activation
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
@@ -29,6 +30,9 @@ STACK = Stack(
             "self, gate_logits, pre_bias_logits, rngs, input_ids, forced_routed_experts, "
             "per_expert_scale, token_mask, fold_expert_scale"
         ),
+        "maxtext.utils.model_creation_utils:create_model": (
+            "config, mesh, model_mode, rngs, quant_mode_str"
+        ),
     },
 )
 
@@ -38,6 +42,12 @@ _CLAMPED_BLOCKS = ("DEEPSEEK", "DEEPSEEK4", "DEEPSEEK41", "HY4", "GLM5")
 _REFUSED = (
     "quantization", "te_moe_block", "defer_small_all_reduces", "moe_flat_fsdp_weights",
     "moe_unsliced_prefused_wi", "moe_use_fused_gmm3d",
+)  # fmt: skip
+# These have experts of their own and never call a `RoutedMoE`, so they are caught at construction.
+_OTHER_MODELS = ("use_batch_split_schedule", "use_lineage", "use_m3_model")
+# Remat names of arrays inside the experts. jmoe's backward pass computes these again.
+_RECOMPUTED = (
+    "mlpwi_0", "mlpwi_1", "moe_mlpwi_0", "moe_mlpwi_1", "moe_x_sorted", "moe_tc_routing_checkpoint",
 )  # fmt: skip
 
 logger = logging.getLogger(__name__)
@@ -55,15 +65,52 @@ def install(*, quantize: LayerFormat | None = None) -> None:
         quantize = projection_formats(any_layer, quantize)
     STACK.check()
     from maxtext.layers.moe import RoutedMoE
+    from maxtext.utils import model_creation_utils
 
+    wrap(model_creation_utils, "create_model", _checked_model)
+    wrap(RoutedMoE, "__init__", _checked_init)
     wrap(RoutedMoE, "__call__", _checked_call)
     wrap(RoutedMoE, "sparse_matmul", functools.partial(_sparse_matmul, quantize))
+
+
+def _checked_model(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    _refuse_other_models(config)
+    return original(config, *args, **kwargs)
+
+
+def _checked_init(original: Callable[..., None], moe: Any, *args: Any, **kwargs: Any) -> None:
+    original(moe, *args, **kwargs)
+    _refuse_other_models(moe.config)
+
+
+def _refuse_other_models(config: Any) -> None:
+    for name in _OTHER_MODELS:
+        if getattr(config, name) and config.num_experts > 1:
+            raise ValueError(
+                f"jmoe cannot compute this model's experts: {name} is set, with which MaxText "
+                "computes them outside RoutedMoE"
+            )
 
 
 def _checked_call(original: Callable[..., Any], moe: Any, *args: Any, **kwargs: Any) -> Any:
     if reasons := list(_objections(moe)):
         raise ValueError(f"jmoe cannot compute this RoutedMoE: {'; '.join(reasons)}")
+    if names := _not_saved(moe.config):
+        log_once(
+            logger,
+            logging.WARNING,
+            f"remat_policy={moe.config.remat_policy} keeps {', '.join(names)}, but jmoe computes "
+            "those of the routed experts again in the backward pass; the gradients are the same",
+        )
     return original(moe, *args, **kwargs)
+
+
+def _not_saved(config: Any) -> list[str]:
+    """What the remat policy asks to save or offload, and jmoe has no array for."""
+    if config.remat_policy == "custom":
+        kept = (*config.tensors_on_device, *config.tensors_to_offload)
+        return [name for name in _RECOMPUTED if name in kept]
+    return ["mlpwi_0", "mlpwi_1"] if config.remat_policy.startswith("minimal") else []
 
 
 def _objections(moe: Any) -> Iterator[str]:
@@ -123,6 +170,8 @@ def _sparse_matmul(
         weights = jax.nn.sigmoid(weights.astype(jnp.float32))
     # Unlike `run_experts`, this takes tokens of any shape, and so keeps their sharding.
     y = layer._forward(inputs, None, (ids, weights)).astype(moe.dtype)
+    # MaxText gives these names to the down projection's output, which jmoe has only once combined.
+    y = checkpoint_name(checkpoint_name(y, "mlpwo"), "moe_mlpwo")
     scores = gate_logits if pre_bias_logits is None else pre_bias_logits
     return y, _balance_loss(moe, ids, scores, token_mask), _bias_update(moe, ids)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.ad_checkpoint import print_saved_residuals
 from serving_support import need, relative_error
 
 import jmoe
@@ -25,9 +26,10 @@ pytestmark = pytest.mark.slow
 from maxtext.configs import pyconfig  # noqa: E402
 from maxtext.layers.initializers import nd_dense_init  # noqa: E402
 from maxtext.layers.moe import RoutedMoE  # noqa: E402
-from maxtext.utils import maxtext_utils, sharding  # noqa: E402
+from maxtext.utils import maxtext_utils, model_creation_utils, sharding  # noqa: E402
 
-ORIGINALS = {name: getattr(RoutedMoE, name) for name in ("__call__", "sparse_matmul")}
+ORIGINALS = {name: getattr(RoutedMoE, name) for name in ("__init__", "__call__", "sparse_matmul")}
+CREATE_MODEL = model_creation_utils.create_model
 BASE = Path(pyconfig.__file__).parent / "base.yml"
 SETTINGS = {
     "skip_jax_distributed_system": True, "enable_goodput_recording": False,
@@ -45,6 +47,7 @@ X, COTANGENT = np.random.default_rng(0).standard_normal((2, 4, 16, 64), np.float
 def unpatched(monkeypatch):
     for name, function in ORIGINALS.items():
         monkeypatch.setattr(RoutedMoE, name, function)
+    monkeypatch.setattr(model_creation_utils, "create_model", CREATE_MODEL)
     adapter.log_once.cache_clear()
 
 
@@ -188,6 +191,68 @@ def test_what_jmoe_would_not_compute_is_refused(settings, reason):
     adapter.install()
     with pytest.raises(ValueError, match=reason):
         Subject(**settings).run()
+
+
+class Changed:
+    """A config with some values replaced, past MaxText's checks of the settings around them."""
+
+    def __init__(self, config, **values):
+        self.__dict__.update(values, config=config)
+
+    def __getattr__(self, name):
+        return getattr(self.config, name)
+
+
+@pytest.mark.parametrize("name", ["use_batch_split_schedule", "use_lineage", "use_m3_model"])
+def test_a_model_that_never_calls_the_layer_is_refused(name):
+    subject = Subject(devices=1)
+    config = Changed(subject.config, **{name: True})
+    adapter.install(quantize="nvfp4")
+    with pytest.raises(ValueError, match=f"jmoe cannot .* {name} is set"):
+        model_creation_utils.from_config(config, mesh=subject.mesh, rngs=nnx.Rngs(0))
+
+
+def test_a_layer_made_for_the_batch_split_schedule_is_refused(monkeypatch):
+    config = Changed(Subject(devices=1).config, use_batch_split_schedule=True)
+    monkeypatch.setattr(pyconfig, "initialize", lambda *_, **__: config)
+    adapter.install(quantize="nvfp4")
+    with pytest.raises(ValueError, match=r"jmoe cannot .* use_batch_split_schedule is set"):
+        Subject(devices=1)
+
+
+@pytest.mark.parametrize("name", ["moe_mlpwo", "mlpwo"])
+def test_a_remat_policy_can_save_the_output(capsys, name):
+    subject = Subject(devices=1)
+    adapter.install()
+
+    def objective(params, x, rest):
+        return jnp.sin(nnx.merge(subject.graph, params, rest, copy=True)(x)[0]).sum()
+
+    saved = []
+    for names in ([], [name]):
+        policy = jax.checkpoint_policies.save_only_these_names(*names)
+        rules = flax.linen.logical_axis_rules(subject.config.logical_axis_rules)
+        with jax.set_mesh(subject.mesh), rules:
+            function = jax.checkpoint(objective, policy=policy)
+            print_saved_residuals(function, subject.params, X, subject.rest)
+        saved.append(capsys.readouterr().out.count("f32[4,16,64]"))
+    assert saved[1] == saved[0] + 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"moe_mlpwi_0": "device", "moe_mlpwi_1": "offload"}, "moe_mlpwi_0, moe_mlpwi_1"),
+        ({"remat_policy": "minimal"}, "mlpwi_0, mlpwi_1"),
+        ({"moe_mlpwo": "device"}, None),
+    ],
+)
+def test_remat_names_that_jmoe_has_no_array_for_are_reported(caplog, settings, names):
+    expected = alone()
+    adapter.install()
+    compare(Subject(devices=1, **{"remat_policy": "custom"} | settings).run()[0], expected)
+    warned = re.findall("keeps (.*), but jmoe computes", caplog.text)
+    assert warned == ([names] if names else [])
 
 
 def test_the_documented_launcher_trains_as_maxtext_does_alone(tmp_path):
