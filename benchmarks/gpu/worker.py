@@ -30,6 +30,8 @@ from jmoe.backends.conformance import Suite
 
 #: A step that takes longer has hung.
 COMPILE_SECONDS, CASE_SECONDS, ROW_SECONDS = 120, 75, 20
+#: On a CPU the kernels are interpreted, and on a busy one a healthy row takes minutes.
+CPU_ROW_SECONDS = 600
 #: Against float32 with the same weights. Rounding rows to FP8 twice costs about 5% by itself.
 TOLERANCE, FP8_ACTIVATIONS_TOLERANCE = 1e-2, 7e-2
 #: Allocators round a request up, and libraries take workspaces that no analysis counts.
@@ -130,8 +132,7 @@ def layer(
     # Longest first: an allocator keeps what it took, and the shorter ones then fit into that. An
     # error here ends the process, because a fault on the device spoils every later launch.
     for count in sorted(ready, reverse=True):
-        # On a CPU the kernels are interpreted, and a healthy row can outlast ROW_SECONDS.
-        driver.step(COMPILE_SECONDS if jax.default_backend() == "cpu" else ROW_SECONDS, count)
+        driver.step(CPU_ROW_SECONDS if jax.default_backend() == "cpu" else ROW_SECONDS, count)
         driver.send(row={"tokens": count} | ready.pop(count).measure(free_bytes, tolerance))
 
 
