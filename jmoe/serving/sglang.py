@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jmoe.checkpoints.checkpoint import Block
 from jmoe.layers.config import LayerFormat
 from jmoe.layers.moe import MoE
 from jmoe.serving import sglang_weights as weights
@@ -25,6 +26,9 @@ STACK = Stack(
         "sgl_jax.srt.configs.model_config:ModelConfig._resolve_quantization_config": "self",
         "sgl_jax.srt.utils.weight_utils:WeightLoader.load_weights_from_safetensors": (
             "self, weight_mappings, safetensors_partition, dummy"
+        ),
+        "sgl_jax.srt.utils.weight_utils:WeightLoader._process_and_assign_weight": (
+            "self, params, hf_key, hf_weight, mapping"
         ),
         "sgl_jax.srt.model_executor.model_runner:ModelRunner.load_model": "self",
         "sgl_jax.srt.model_executor.forward_batch_info:ForwardBatch.get_token_valid_mask": (
@@ -75,7 +79,7 @@ def _unshared_cache_slots(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _resolve_quantization(original: Any, config: Any) -> Any:
-    """To the stack, a checkpoint of which only the routed experts are quantized is a float one."""
+    """To the stack, a checkpoint of which only the experts are quantized is a float one."""
     checkpoint = weights.open_checkpoint(config.model_path, config.revision)
     if checkpoint is None:
         return original(config)
@@ -83,7 +87,7 @@ def _resolve_quantization(original: Any, config: Any) -> Any:
         if resolved := original(config):
             return resolved
         raise ValueError(
-            f"{name} is quantized, and outside the routed experts sglang-jax reads only floats and "
+            f"{name} is quantized, and outside the experts sglang-jax reads only floats and "
             "FP8; serve the float checkpoint with --quantize"
         )
     for key in ("quantization_config", "compression_config"):
@@ -114,7 +118,23 @@ def _load_weights(
                 layer = weights.layer_from_files(experts, block, quantize, order)
             for name in _hold(experts, layer):
                 mappings.pop(f"{_GROUP}{path}.{name}", None)
+            _load_shared_expert(loader, block, mappings)
     original(loader, mappings, *args, **kwargs)
+
+
+def _load_shared_expert(loader: Any, block: Block, mappings: dict[str, Any]) -> None:
+    """The stack computes the shared expert, so it gets the values of a quantized one as floats."""
+    own = loader.model_config.quantization_config
+    if own and own.is_static_checkpoint:  # It reads this checkpoint's FP8 itself.
+        return
+    params = nnx.state(loader.model)
+    for name, values in weights.shared_floats(block):
+        if name not in mappings:
+            raise ValueError(
+                f"{name} is quantized, and sglang-jax has no shared expert of that name"
+            )
+        loader._process_and_assign_weight(params, name, jnp.asarray(values), mappings.pop(name))
+    nnx.update(loader.model, params)
 
 
 def _load_model(quantize: LayerFormat | None, original: Any, runner: Any) -> None:

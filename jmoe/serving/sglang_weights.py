@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from flax import nnx
 from jmoe.activation import Activation
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
 from jmoe.checkpoints.families import FAMILIES
-from jmoe.checkpoints.reading import read_shares, with_partners
+from jmoe.checkpoints.reading import read_floats, read_shares, with_partners
 from jmoe.checkpoints.settings import Settings
 from jmoe.checkpoints.source import open_source
 from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
@@ -26,6 +26,7 @@ from jmoe.layers.sharding.cut import Cut
 ATTRIBUTES = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
 
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh"}  # It calls `jax.nn.gelu` with its defaults.
+_EXPERT = re.compile(r"\.(experts|shared_experts?)\.")
 _SCALES = re.compile(r"\.(weight_scale|weight_scale_inv|scales)$")
 
 
@@ -45,9 +46,18 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint | Non
 
 
 def quantized_elsewhere(checkpoint: Checkpoint) -> str | None:
-    """The name of a quantized matrix that is no routed expert, if there is one."""
-    names = (name for name in checkpoint.shards.files if ".experts." not in name)
+    """The name of a quantized matrix that is no expert, if there is one."""
+    names = (name for name in checkpoint.shards.files if not _EXPERT.search(name))
     return next((_SCALES.sub("", name) for name in names if _SCALES.search(name)), None)
+
+
+def shared_floats(block: Block) -> Iterator[tuple[str, np.ndarray]]:
+    """Each quantized matrix of the shared expert, with the name and shape of a float one."""
+    for part, (matrix, *_) in block.experts.items():
+        if part.startswith("shared_") and matrix.format.is_quantized:
+            with jax.set_mesh(None):
+                values = np.asarray(read_floats(matrix))
+            yield f"{matrix.name}.weight", values.T
 
 
 def layer_from_files(

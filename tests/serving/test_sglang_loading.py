@@ -13,7 +13,9 @@ from qwen3_reference import SIZES, Reference, with_experts_in
 from safetensors.numpy import save_file
 from serving_support import need, relative_error
 
+import jmoe
 from benchmarks.sglang_server import write_checkpoint
+from jmoe.cli.app import main
 from jmoe.serving import sglang, sglang_launch, sglang_weights
 
 need("sglang-jax", "sglang")
@@ -140,6 +142,37 @@ def test_a_checkpoint_with_fp8_attention_keeps_its_experts_as_they_shipped(tmp_p
     runner = load(tmp_path, None)
     assert runner.model.model.layers[1].mlp.jmoe.weights()["down"].format == "fp8"
     assert relative_error(run_layer(runner), expected(tensors)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "shards"), [("Qwen2Moe", "nvfp4", 2), ("Glm4Moe", "fp8", 1)]
+)
+def test_a_quantized_shared_expert_is_served(tmp_path, family, format, shards):
+    source, out, qwen = tmp_path / "float", tmp_path / "out", family == "Qwen2Moe"
+    tensors, width = write_checkpoint(source, **SIZES), SIZES["width"]
+    shared = ".shared_expert." if qwen else ".shared_experts."
+    tensors |= {n.replace(".experts.0.", shared): -a for n, a in tensors.items() if "ts.0." in n}
+    for mlp in ("model.layers.0.mlp", "model.layers.1.mlp"):
+        if qwen:
+            tensors[f"{mlp}.shared_expert_gate.weight"] = tensors[f"{mlp}.gate.weight"][:1]
+        else:
+            tensors[f"{mlp}.gate.e_score_correction_bias"] = np.zeros(8, np.float32)
+    save_file(tensors, source / "model.safetensors")
+    settings = {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 0}
+    configure(source, architectures=[f"{family}ForCausalLM"], **settings)
+    configure(
+        source, model_type=f"{family[:-3].lower()}_moe", shared_expert_intermediate_size=width
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main(["quantize", str(source), str(out), "--format", format])
+
+    runner, stored = load(out, None, f"--tp-size={shards}"), jmoe.load_layer(out, 1).weights()
+    layer = runner.model.model.layers[1]
+    assert layer.mlp.jmoe.weights()["down"].format == format
+    for part in ("gate", "up", "down"):
+        held = getattr(layer.shared_experts, f"{part}_proj").weight.get_value()
+        np.testing.assert_array_equal(held, jmoe.dequantize(stored[f"shared_{part}"])[0])
+        assert held.addressable_shards[0].data.size == held.size // shards
 
 
 def test_quantized_attention_that_the_stack_cannot_read_is_refused(tmp_path, tensors):
