@@ -241,6 +241,21 @@ def test_what_the_operator_cannot_express_is_refused_by_name(layer, message, pat
     assert not list(path.parent.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("routing", "biased", "cause"),
+    [
+        (jmoe.Routing(score="sigmoid"), False, "sigmoid scores"),
+        (jmoe.Routing(), True, "a selection bias"),
+        (jmoe.Routing(normalize=False), False, None),  # Its own softmax gives the same weights.
+    ],
+)
+def test_routing_that_the_cuda_provider_gets_wrong_is_named(path, recwarn, routing, biased, cause):
+    extras = {"selection_bias": (E,)} if biased else None
+    to_onnx(make("int4", extras, routing=routing, selection_bias=biased), path)
+    said = [str(warning.message) for warning in recwarn if "CUDA provider" in str(warning.message)]
+    assert [cause in text for text in said] == ([True] if cause else [])
+
+
 def test_large_weights_go_beside_the_graph_and_no_file_is_lost(path, monkeypatch):
     layer, data = make("int4-asym"), path.with_name("layer.onnx.data")
     to_onnx(layer, path)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -75,10 +76,23 @@ def write(layer: MoE, dtype: np.dtype, block: int | None, destination: Destinati
         producer_name="jmoe",
         producer_version=importlib.metadata.version("jmoe"),
     )
+    if cause := _misrouted_on_cuda(config):
+        warnings.warn(
+            f"the node needs its router_weights input for {cause}. ONNX Runtime's CUDA provider "
+            "ignores that input, and gives wrong results with no error; run the file on the CPU "
+            "provider",
+            stacklevel=3,
+        )
     with destination.staging() as folder:
         file, data = (folder / name for name in destination.names)
         model.graph.initializer.extend(_initializers(arrays, data))
         file.write_bytes(model.SerializeToString())
+
+
+def _misrouted_on_cuda(config: MoEConfig) -> str:
+    """What in the routing a softmax of `router_probs` does not compute, if anything."""
+    scores = [f"{config.routing.score} scores"] * (config.routing.score != "softmax")
+    return " and ".join(scores + ["a selection bias"] * config.selection_bias)
 
 
 def _exactly(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
