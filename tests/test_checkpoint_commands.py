@@ -2,11 +2,8 @@
 
 import errno
 import json
-import os
 import re
 import shutil
-import subprocess
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,7 +17,6 @@ from checkpoint_support import (
     gptq,
     save,
     stored_tensors,
-    values_of,
 )
 
 import jmoe
@@ -29,7 +25,17 @@ from jmoe.cli.app import main
 
 pytestmark = pytest.mark.unoptimized
 
-FORMATS = ["fp8", "nvfp4", "int4", "mxfp4", "int2-g16-asym-f16", "int8", "fp8-tensor", "fp8-b32x64"]
+FORMATS = [
+    "fp8",
+    "nvfp4",
+    "int4",
+    "mxfp4",
+    "int2-g16-asym-f16",
+    "int8",
+    "fp8-tensor",
+    "fp8-b32x64",
+    "mxfp8",
+]
 MIXED = {"gate": "int4", "up": "int4", "down": "nvfp4"}
 
 
@@ -77,7 +83,7 @@ def test_what_is_written_loads_back_bit_for_bit(run, model, tmp_path, format):
     ("model_type", "convention"),
     [("granitemoe", None), ("llama4", None), ("gpt_oss", None), ("gpt_oss", fp4("gpt-oss", 32))],
 )
-def test_stacked_experts_are_written_one_by_one(run, tmp_path, model_type, convention):
+def test_stacked_experts_load_back_bit_for_bit(run, tmp_path, model_type, convention):
     model = save(tmp_path / "model", *build(convention, model_type, stacked=True)[:2])
     run("quantize", model, tmp_path / "out", "--format", "mxfp4")
     assert_same_weights(jmoe.load_layer(tmp_path / "out"), jmoe.load_layer(model).quantize("mxfp4"))
@@ -171,28 +177,6 @@ def test_nan_in_a_weight_names_its_tensor(run, tmp_path):
     )
     assert "model.layers.0.mlp.experts.down_proj[2] in" in error and "holds NaN" in error
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
-
-
-@pytest.mark.slow
-def test_compressed_tensors_reads_the_same_values(run, model, tmp_path):
-    python = os.environ.get("JMOE_TORCH_PYTHON")
-    if not python:
-        pytest.skip("set JMOE_TORCH_PYTHON to a Python that has compressed-tensors")
-    folders = [tmp_path / str(index) for index in range(len(FORMATS) + 1)]
-    for folder, format in zip(folders, [*FORMATS, MIXED], strict=True):
-        run("quantize", model, folder, "--format", spelled(format))
-    script = Path(__file__).with_name("read_with_compressed_tensors.py")
-    subprocess.run([python, script, *folders], check=True)
-    for folder in folders:
-        theirs, ours = np.load(folder / "values.npz"), jmoe.load_layer(folder, 1).weights()
-        assert len(theirs) == 12
-        for module, values in theirs.items():
-            expert, part = re.search(r"(\w+)\.(\w+)_proj", module).groups()
-            weights = ours[part if expert.isdigit() else f"shared_{part}"]
-            mine = values_of(weights)[int(expert) if expert.isdigit() else 0].T
-            # It gives NVFP4 in bfloat16 only, after dividing by the scale that jmoe inverts.
-            tolerance = 2**-8 if weights.format == "nvfp4" else 0
-            np.testing.assert_allclose(values, mine, rtol=tolerance, atol=0, err_msg=module)
 
 
 def test_inspect_reports_layers_formats_and_bytes(run, model, tmp_path):

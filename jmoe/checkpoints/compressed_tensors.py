@@ -7,7 +7,7 @@ import numpy as np
 
 from jmoe.checkpoints.checkpoint import PROJECTION_NAMES
 from jmoe.checkpoints.matrix import Arrays, pack_rows
-from jmoe.formats.spec import Format
+from jmoe.formats.spec import MXFP8, Format
 
 _EXPERT = r"\.(experts\.\d+|shared_experts?)\."
 _SCALE_DTYPES = {"bf16": "BF16", "f16": "F16", "f32": "F32", "e4m3": "F8_E4M3", "e8m0": "U8"}
@@ -20,8 +20,8 @@ def check_writable(format: Format, k: int) -> None:
         cause = "it is not quantized"
     elif format.permuted:
         cause = "its current releases have no input permutation"
-    elif format.element == "e4m3" and format.scale == "e8m0":
-        cause = "its FP8 scales are floats"
+    elif format.element == "e4m3" and format.scale == "e8m0" and format != MXFP8:
+        cause = "its FP8 has e8m0 scales only in groups of 32, which is mxfp8"
     elif format.is_integer and strategy == "block":
         cause = "its integers have scales per group, channel or tensor"
     elif format.zero_points and strategy == "tensor":
@@ -82,7 +82,7 @@ def quantization_config(formats: Mapping[str, Format], depth: int) -> dict[str, 
             "targets": [f"re:.*{_EXPERT}({'|'.join(names)})$" if len(distinct) > 1 else "Linear"],
             "format": _compressor(format),
             "weights": _weights(format),
-            "input_activations": None,
+            "input_activations": _activations(format),
             "output_activations": None,
         }
     # Layers past the model's depth, and those under `mtp`, predict further tokens. They are copied.
@@ -108,6 +108,8 @@ def _strategy(format: Format) -> str:
 def _compressor(format: Format) -> str:
     if format.element == "e2m1":
         return f"{format}-pack-quantized"
+    if format == MXFP8:
+        return "mxfp8-quantized"
     return "pack-quantized" if format.is_integer else "float-quantized"
 
 
@@ -122,6 +124,25 @@ def _weights(format: Format) -> dict[str, Any]:
         "symmetric": not format.zero_points,
         "dynamic": False,
     }
-    if format.element == "e2m1":
-        weights["scale_dtype"] = "torch.float8_e4m3fn" if format.expert_scale else "torch.uint8"
-    return weights
+    return weights | _scale_dtype(format)
+
+
+def _activations(format: Format) -> dict[str, object] | None:
+    """Servers run FP8 experts only on FP8 activations. These are scaled as they come."""
+    if format.element != "e4m3":
+        return None
+    strategy = {"tensor": "tensor", "channel": "token"}.get(_strategy(format), "group")
+    return {
+        "type": "float",
+        "num_bits": 8,
+        "strategy": strategy,
+        "group_size": format.block_k,
+        "symmetric": True,
+        "dynamic": True,
+    } | _scale_dtype(format)
+
+
+def _scale_dtype(format: Format) -> dict[str, str]:
+    """Scales of any other type are declared by their tensors alone."""
+    dtype = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}.get(str(format.scale))
+    return {"scale_dtype": dtype} if dtype else {}

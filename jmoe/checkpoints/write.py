@@ -4,27 +4,22 @@ import copy
 import dataclasses
 import fnmatch
 import json
-import math
 import re
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import jax
-import numpy as np
 
 from jmoe.checkpoints import compressed_tensors
 from jmoe.checkpoints.checkpoint import Block, Checkpoint
 from jmoe.checkpoints.destination import CONFIG, check_folder, checkpoint_destination
-from jmoe.checkpoints.matrix import Matrix
-from jmoe.checkpoints.reading import read_as, with_partners
+from jmoe.checkpoints.engines import Written, objections
+from jmoe.checkpoints.layouts import Advance, Data, Layout, Quantized
 from jmoe.checkpoints.schemes import CONFIG_KEYS, SIDE_FILES
 from jmoe.checkpoints.settings import CheckpointError
 from jmoe.checkpoints.source import INDEX
-from jmoe.checkpoints.tensors import DTYPES, Tensor, read_header, write_file
-from jmoe.formats.spec import Format
+from jmoe.checkpoints.tensors import Tensor, read_header, write_file
 from jmoe.layers.config import LayerFormat, projection_formats, projection_shapes
 
 # Beside the shards, every file at the top of the folder is copied but these.
@@ -34,43 +29,32 @@ _NOT_COPIED = (
 )  # fmt: skip
 _QUANTIZED = re.compile(r".*(qweight|weight_packed|weight_scale\w*|_scale_inv|_blocks)")
 
-Advance = Callable[[int], object]
-
 
 @dataclasses.dataclass(frozen=True)
 class _Shard:
-    """One file of the result: tensors to copy, and matrices to quantize by their modules' names."""
+    """One file of the result: tensors to copy, under their new names, and matrices to quantize."""
 
     copies: list[Tensor] = dataclasses.field(default_factory=list)
-    matrices: dict[str, tuple[Matrix, Format]] = dataclasses.field(default_factory=dict)
+    experts: list[Quantized] = dataclasses.field(default_factory=list)
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.copies
-        for module, (matrix, format) in self.matrices.items():
-            types = compressed_tensors.tensor_types(format, matrix.k, matrix.n)
-            if matrix.bias:
-                types["bias"] = (matrix.bias.dtype, (matrix.n,))
-            for suffix, (dtype, shape) in types.items():
-                nbytes = math.prod(shape) * DTYPES[dtype].itemsize
-                yield Tensor(name=f"{module}.{suffix}", dtype=dtype, shape=shape, nbytes=nbytes)
+        for quantized in self.experts:
+            yield from quantized.tensors()
 
-    def data(self, advance: Advance) -> Iterator[tuple[str, np.ndarray]]:
+    def data(self, advance: Advance) -> Data:
         for tensor in self.copies:
             yield from ((tensor.name, chunk) for chunk in tensor.chunks())
-        for module, (matrix, format) in self.matrices.items():
-            arrays = jax.device_get(read_as(matrix, format))
-            data = compressed_tensors.tensor_data(arrays, format, matrix.k, matrix.n)
-            if matrix.bias:
-                data["bias"] = matrix.read_bias()
-            yield from ((f"{module}.{suffix}", array) for suffix, array in data.items())
-            advance(1)
+        for quantized in self.experts:
+            yield from quantized.data(advance)
 
 
 class Conversion:
-    """A compressed-tensors checkpoint that is planned and checked, but not yet written.
+    """A quantized checkpoint that is planned and checked, but not yet written.
 
     Attributes:
         formats: The format of gate, up and down.
+        unreadable: Why it would not load, by the name of each engine in which it would not.
         steps: How many matrices there are to quantize.
         bytes_before: The size of the model's tensors.
         bytes_after: The size of the result's.
@@ -86,6 +70,8 @@ class Conversion:
             for part, (k, _) in projection_shapes(config, width).items():
                 compressed_tensors.check_writable(self.formats[part], k)
         self._check_folder()
+        self._layout = Layout(checkpoint, self.formats)
+        self.unreadable = objections(Written(checkpoint.family.name, config, self.formats))
 
         tensors = checkpoint.shards.fetch(list(checkpoint.shards.files))
         blocks = {layer: checkpoint.block(layer) for layer in checkpoint.moe_layers}
@@ -95,7 +81,7 @@ class Conversion:
         # A shard for each layer lets a reader of one layer fetch no more than that.
         shards = {-1: _Shard()} | {layer: _Shard() for layer in range(checkpoint.depth)}
         for layer, block in blocks.items():
-            shards[layer].matrices.update(self._matrices(block))
+            shards[layer].experts.extend(self._layout.experts(block))
             for name in block.expert_tensors:
                 del tensors[name]
         for name, tensor in tensors.items():
@@ -105,9 +91,11 @@ class Conversion:
                     "quantization config; start from the unquantized model"
                 )
             match = re.search(r"\blayers\.(\d{1,9})\.", name)
-            shards.get(int(match[1]) if match else -1, shards[-1]).copies.append(tensor)
-        self._shards = [shard for shard in shards.values() if shard.copies or shard.matrices]
-        self.steps = sum(len(shard.matrices) for shard in self._shards)
+            layer = int(match[1]) if match else -1
+            name = self._layout.renamed(blocks[layer], name) if layer in blocks else name
+            shards.get(layer, shards[-1]).copies.append(dataclasses.replace(tensor, name=name))
+        self._shards = [shard for shard in shards.values() if shard.copies or shard.experts]
+        self.steps = sum(len(each) for block in blocks.values() for each in block.experts.values())
         self.bytes_after = sum(t.nbytes for shard in self._shards for t in shard.tensors())
 
     def write(self, advance: Advance = lambda steps: None) -> None:
@@ -145,21 +133,12 @@ class Conversion:
     def _check_folder(self) -> None:
         check_folder(self._out, Path(self._checkpoint.settings.file).parent, self._overwrite)
 
-    def _matrices(self, block: Block) -> Iterator[tuple[str, tuple[Matrix, Format]]]:
-        """The standard describes linear modules, so stacked experts become one module each."""
-        for part, matrices in with_partners(block, self.formats).items():
-            for index, matrix in enumerate(matrices):
-                unstacked = block.stacked and part in self.formats
-                name = f"{block.prefix}experts.{index}.{part}_proj" if unstacked else matrix.name
-                yield name, (matrix, self.formats[part.removeprefix("shared_")])
-
     def _config(self) -> dict[str, Any]:
         config = copy.deepcopy(self._checkpoint.settings.values)
         for holder in (config, config.get("text_config") or {}):
             for key in CONFIG_KEYS:
                 holder.pop(key, None)
-        described = compressed_tensors.quantization_config(self.formats, self._checkpoint.depth)
-        return config | {"quantization_config": described}
+        return config | {"quantization_config": self._layout.quantization_config()}
 
 
 def _unlisted(listed: Mapping[str, Tensor], blocks: Sequence[Block]) -> dict[str, Tensor]:

@@ -23,14 +23,14 @@ from jmoe.cli.quantize import quantize
 from jmoe.cli.serve import serve
 from jmoe.cli.tune import tune
 from jmoe.cli.verify import verify
-from jmoe.formats.spec import FAMILIES
+from jmoe.formats.spec import ALIASES, FAMILIES
 
 COMMANDS = (generate, eval, bench, backends, verify, inspect, quantize, export, tune, serve)
 
 #: Options that take several values in a row, and what such a value looks like.
 _LISTS = {
     "--tokens": re.compile(r"\d+"),
-    "--quantize": re.compile(rf"({'|'.join(FAMILIES)})(-\w+)*", re.IGNORECASE),
+    "--quantize": re.compile(rf"({'|'.join([*FAMILIES, *ALIASES])})(-\w+)*", re.IGNORECASE),
 }
 
 #: Signals that end a command. They go by name, since Windows has no SIGHUP.

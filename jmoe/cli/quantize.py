@@ -1,4 +1,4 @@
-"""`jmoe quantize`: a model again, with its experts quantized, for any tool to read."""
+"""`jmoe quantize`: a model again, with its experts quantized, for other engines to serve."""
 
 from pathlib import Path
 from typing import Annotated
@@ -24,10 +24,12 @@ def quantize(
     revision: Revision = None,
     json: console.JsonFlag = False,
 ) -> None:
-    """Write a compressed-tensors checkpoint with the experts quantized and the rest copied."""
+    """Write a checkpoint with the experts quantized and the rest copied."""
     formats = layer_format(format)
     checkpoint = Checkpoint(model, revision=revision)
     conversion = Conversion(checkpoint, out.expanduser(), formats, overwrite=overwrite)
+    for engine, causes in conversion.unreadable.items():  # Before the work, which may take hours.
+        console.note(f"warning: {engine} will not load the result: {'; '.join(causes)}")
     with console.progress("Quantizing matrices", conversion.steps) as bar:
         conversion.write(bar.advance)
     names = {part: str(format) for part, format in conversion.formats.items()}
@@ -37,6 +39,7 @@ def quantize(
                 "out": str(out),
                 "formats": names,
                 "moe_layers": checkpoint.moe_layers,
+                "unreadable_by": conversion.unreadable,
                 "bytes_before": conversion.bytes_before,
                 "bytes_after": conversion.bytes_after,
             }

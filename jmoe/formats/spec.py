@@ -90,6 +90,9 @@ FAMILIES = {
     "int4": Format(element="int4", block_k=32, block_n=1, scale="bf16"),
     "int2": Format(element="int2", block_k=32, block_n=1, scale="bf16"),
 }
+MXFP8 = Format(element="e4m3", block_k=32, block_n=1, scale="e8m0")
+#: Other names that are accepted, and the canonical ones that they stand for.
+ALIASES = {"mxfp8": str(MXFP8)}
 
 
 def _suffix_fields(suffix: str, base: Format) -> dict[str, Any]:
@@ -117,9 +120,11 @@ def parse_format(name: str | Format) -> Format:
         return name
     if not isinstance(name, str):
         raise TypeError(f"format is {name!r}; it should be a name such as 'int4' or 'nvfp4'")
-    family, *suffixes = name.lower().split("-")
+    first, *rest = name.lower().split("-")
+    family, *suffixes = *ALIASES.get(first, first).split("-"), *rest
     if family not in FAMILIES:
-        raise ValueError(f"format is {name!r}; it should start with one of {', '.join(FAMILIES)}")
+        known = ", ".join([*FAMILIES, *ALIASES])
+        raise ValueError(f"format is {name!r}; it should start with one of {known}")
     fields: dict[str, Any] = {}
     for suffix in suffixes:
         new = _suffix_fields(suffix, FAMILIES[family])

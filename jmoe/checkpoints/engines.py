@@ -1,0 +1,86 @@
+"""Which other engines will not load what `jmoe quantize` writes, and why.
+
+The rules for vLLM 0.33 and SGLang 0.5.23 were read from their loaders, for one NVIDIA GPU. Those
+for transformers 5.27 are run against it by `.ci/readers`.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from jmoe.formats.spec import FAMILIES, MXFP8, Format
+from jmoe.layers.config import MoEConfig
+
+_MARLIN_GROUPS = (None, 32, 64, 128)
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """A checkpoint that is to be written: its family's name, its layer, and the formats."""
+
+    family: str
+    config: MoEConfig
+    formats: Mapping[str, Format]
+
+
+def objections(written: Written) -> dict[str, list[str]]:
+    """Every known cause, by the name of each engine that will refuse or misread the checkpoint."""
+    engines = {"vLLM": _vllm, "SGLang": _sglang, "transformers": _transformers}
+    format, *others = dict.fromkeys(written.formats.values())
+    if written.family == "Llama-4":
+        del engines["transformers"]  # It makes linear modules, which compressed-tensors decodes.
+    if others:
+        return {name: ["it needs one format for gate, up and down"] for name in engines}
+    if written.family == "gpt-oss":
+        cause = "it skips gpt-oss's experts, with no error, in any format but mxfp4"
+        return {} if format == FAMILIES["mxfp4"] else {name: [cause] for name in engines}
+    causes = {name: list(rules(written, format)) for name, rules in engines.items()}
+    return {name: found for name, found in causes.items() if found}
+
+
+def _either_server(written: Written, format: Format) -> Iterator[str]:
+    width = written.config.intermediate_size
+    if format.is_integer and format.block_n is None:
+        yield "its integer experts have scales per group or channel"
+    if format.element == "e4m3" and format.block_k and format != MXFP8:
+        if format.block_n == 1:
+            yield "its FP8 experts have scales per block, channel or tensor"
+        elif width % (format.block_n or width):
+            yield f"blocks of {format.block_n} must divide the experts' width of {width}"
+
+
+def _vllm(written: Written, format: Format) -> Iterator[str]:
+    yield from _either_server(written, format)
+    hidden = written.config.hidden_size
+    if format.is_integer and format.block_k is None and format.block_n and hidden % 128:
+        yield f"for scales per channel, 128 must divide the hidden size of {hidden}"
+
+
+def _sglang(written: Written, format: Format) -> Iterator[str]:
+    yield from _either_server(written, format)
+    hidden, width = written.config.hidden_size, written.config.intermediate_size
+    if format == MXFP8:
+        yield "it has no MXFP8 experts for compressed-tensors"
+    if format == FAMILIES["mxfp4"]:
+        yield "it looks for MXFP4 experts under other names than compressed-tensors has"
+    if format.bits == 2:
+        yield "its integer experts have 4 or 8 bits"
+    if format.is_integer and format.block_k not in _MARLIN_GROUPS:
+        yield "its Marlin kernel takes groups of 32, 64 or 128"
+    if (format.is_integer or format.expert_scale) and (hidden % 128 or width % 64):
+        yield (
+            "its Marlin kernel needs a hidden size that 128 divides and a width that 64 does; "
+            f"they are {hidden} and {width}"
+        )
+
+
+def _transformers(written: Written, format: Format) -> Iterator[str]:
+    if written.family == "GraniteMoE":
+        yield "it finds no quantized GraniteMoE experts, and runs with random ones"
+    if format.expert_scale:
+        yield "it drops the global scale of NVFP4 experts, with no error"
+    if format.zero_points:
+        yield "it drops the zero points of experts, and fails"
+    if format == MXFP8:
+        yield "it does not decode the scales of MXFP8 experts"
+    elif format.element == "e4m3" and format.block_k:
+        yield "its FP8 experts have scales per channel or tensor; fp8-channel loads"
