@@ -87,9 +87,15 @@ class Destination:
                 source.rename(target)
         except BaseException:
             _undo(leaving, coming, old)
-            shutil.rmtree(old, ignore_errors=True)
+            _give_up(old)
             raise
-        shutil.rmtree(old, ignore_errors=True)
+        _give_up(old)
+
+
+def _give_up(old: Path) -> None:
+    """Deleting takes time, and a half-deleted folder must not pass for the only copies."""
+    if old.exists():
+        old.replace(old.with_name("unwanted"))
 
 
 def _undo(

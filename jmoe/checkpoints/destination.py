@@ -6,7 +6,7 @@ from pathlib import Path
 from jmoe._files import PARTIAL, Destination
 from jmoe.checkpoints.schemes import SIDE_FILES
 from jmoe.checkpoints.settings import CheckpointError, Settings
-from jmoe.checkpoints.source import INDEX
+from jmoe.checkpoints.source import INDEX, SINGLE
 
 CONFIG = "config.json"
 
@@ -32,7 +32,7 @@ def checkpoint_destination(
 ) -> Destination:
     """For a config, an index and `names`, which take the place of any checkpoint in `out`."""
     # Left behind, a single file or a quantization tool's own config would overrule the new ones.
-    old = ("model.safetensors", *SIDE_FILES, *_listed_shards(out))
+    old = (SINGLE, *SIDE_FILES, *_listed_shards(out))
     return Destination(
         out, tuple(dict.fromkeys((CONFIG, INDEX, *names, *old))), overwrite, tuple(inputs)
     )
