@@ -3,7 +3,7 @@
 from jmoe import export
 from jmoe.activation import Activation
 from jmoe.backends.matmul import grouped_matmul
-from jmoe.backends.weights import QuantizedWeights, dequantize, quantize
+from jmoe.backends.weights import QuantizedWeights, dequantize, fake_quantize, quantize
 from jmoe.checkpoints import load_layer, load_layers
 from jmoe.layers.config import MoEConfig, SharedExpert, select
 from jmoe.layers.model import quantize_model, update_layers
@@ -24,6 +24,7 @@ __all__ = [
     "SparseMixer",
     "dequantize",
     "export",
+    "fake_quantize",
     "grouped_matmul",
     "load_layer",
     "load_layers",

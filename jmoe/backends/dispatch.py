@@ -176,9 +176,19 @@ def _pullback(backward: Callable[..., Any], learns: bool, *widen: Any) -> Callab
 
     def pull(*arguments: Any) -> Any:
         arguments = jax.tree.map(_constant, arguments)
-        return of_all(*arguments) if learns else (of_rows(*arguments), None)
+        drows, dshared = of_all(*arguments) if learns else (of_rows(*arguments), None)
+        return drows, jax.tree.map(_or_zeros, dshared, arguments[1], is_leaf=lambda n: n is None)
 
     return pull
+
+
+def _or_zeros(cotangent: jax.Array | None, arrays: object) -> object:
+    """Real zeros for frozen floats: None would never reach the tripwire in `formats.gradients`."""
+    if cotangent is not None:
+        return cotangent
+    return jax.tree.map(
+        lambda a: jnp.zeros_like(a) if jnp.issubdtype(a.dtype, jnp.floating) else None, arrays
+    )
 
 
 @jax.custom_jvp

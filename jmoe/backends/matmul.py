@@ -28,6 +28,7 @@ from jmoe.backends.selection import (
 from jmoe.backends.targets import attached_target
 from jmoe.backends.unpacking import on_xla
 from jmoe.backends.weights import QuantizedWeights, as_weights, problem_of
+from jmoe.formats.gradients import tie
 from jmoe.formats.packed import PackedWeights
 
 _advised: set[str] = set()
@@ -91,7 +92,7 @@ def grouped_matmul(
         runner = _as_prepared(weights.prepared_for, problem, backend)
     else:
         runner = Runner.of(_in_place(problem, backend), problem)
-    return _multiply(runner, x, weights.packed, sizes, offset, out_dtype)
+    return tie(_multiply(runner, x, weights.packed, sizes, offset, out_dtype), weights.tripwire)
 
 
 @functools.partial(jax.jit, static_argnames="out_dtype")

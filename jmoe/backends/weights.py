@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
+from jmoe.backends.backward import straight_through
 from jmoe.backends.dispatch import Runner, repack
 from jmoe.backends.first_use import choose_checked
 from jmoe.backends.protocol import Problem, Projection, Target
@@ -16,9 +17,11 @@ from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, c
 from jmoe.backends.targets import attached_target, resolve_target
 from jmoe.formats.arrays import from_arrays
 from jmoe.formats.dequantize import dequantize as dequantize_packed
+from jmoe.formats.gradients import tie, tripwire
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.quantize import quantize as quantize_packed
 from jmoe.formats.spec import FAMILIES, FLOAT_DTYPES
+from jmoe.formats.stacking import is_traced
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -32,6 +35,8 @@ class QuantizedWeights:
 
     packed: PackedWeights
     prepared_for: Selection | None = None
+    # See `formats.gradients`. It is no leaf, so only float scales take it across a `jit` boundary.
+    tripwire: jax.Array | None = dataclasses.field(default=None, kw_only=True)
 
     @classmethod
     def from_arrays(
@@ -104,13 +109,16 @@ class QuantizedWeights:
         """The same weights in the portable layout, bit for bit."""
         if self.prepared_for is None:
             return self
-        return QuantizedWeights(repack(_runner(self.prepared_for), self.packed, undo=True))
+        packed = repack(_runner(self.prepared_for), self.packed, undo=True)
+        return QuantizedWeights(packed, tripwire=self.tripwire)
 
     def _repacked(self, selection: Selection) -> "QuantizedWeights":
         before = self.prepared_for
         if before and _runner(before) == _runner(selection):
-            return QuantizedWeights(self.packed, selection)
-        return QuantizedWeights(repack(_runner(selection), self.portable().packed), selection)
+            packed = self.packed
+        else:
+            packed = repack(_runner(selection), self.portable().packed)
+        return QuantizedWeights(packed, selection, tripwire=self.tripwire)
 
     @property
     def _layout(self) -> str:
@@ -146,17 +154,40 @@ def quantize(weights: ArrayLike, format: str, *, method: str = "search") -> Quan
     """Float `[E, K, N]` weights in `format`, in the portable layout.
 
     `method="search"` tries several scales for each block; `"nearest"` scales by the largest value.
+    A gradient that would have to pass through it raises; `fake_quantize` has one.
     """
     if isinstance(weights, QuantizedWeights):
         raise TypeError(f"weights is already {weights.format}; dequantize it first to requantize")
-    return QuantizedWeights(quantize_packed(weights, format, method=method))
+    return quantized_from(weights, quantize_packed(weights, format, method=method))
+
+
+def quantized_from(floats: ArrayLike, packed: PackedWeights) -> QuantizedWeights:
+    """`packed` as weights that raise if a gradient would have to reach the `floats` behind them."""
+    if not is_traced(floats) or not packed.format.is_quantized:
+        return QuantizedWeights(packed)
+    wire = tripwire(jnp.asarray(floats))
+    return QuantizedWeights(jax.tree.map(lambda array: tie(array, wire), packed), tripwire=wire)
+
+
+def fake_quantize(weights: ArrayLike, format: str, *, method: str = "search") -> jax.Array:
+    """Float `[E, K, N]` weights rounded as `quantize` rounds them, in their own shape and type.
+
+    Gradients pass straight through the rounding, which is what training in a format needs:
+
+        y = jmoe.grouped_matmul(x, jmoe.fake_quantize(w, "int4"), group_sizes)
+    """
+    exact = _checks.float_array("weights", weights)
+    packed = quantize_packed(jax.lax.stop_gradient(exact), format, method=method)
+    # Without the barrier, XLA may drop a narrowing cast that dequantizing undoes.
+    rounded = dequantize_packed(jax.lax.optimization_barrier(packed))
+    return straight_through(exact, rounded.astype(exact.dtype))
 
 
 def dequantize(weights: QuantizedWeights, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """The `[E, K, N]` values of `weights`, computed in int32 and float32 and rounded once."""
     if not isinstance(weights, QuantizedWeights):
         raise TypeError(f"weights is a {type(weights).__name__}; it should be QuantizedWeights")
-    return dequantize_packed(weights.portable().packed, dtype)
+    return tie(dequantize_packed(weights.portable().packed, dtype), weights.tripwire)
 
 
 def wrap_floats(array: jax.Array) -> QuantizedWeights:

@@ -15,7 +15,13 @@ from jmoe.backends.protocol import Experts, Problem, Target
 from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
 from jmoe.backends.targets import attached_target
-from jmoe.backends.weights import QuantizedWeights, dequantize, problem_of, wrap_floats
+from jmoe.backends.weights import (
+    QuantizedWeights,
+    dequantize,
+    problem_of,
+    quantized_from,
+    wrap_floats,
+)
 from jmoe.formats.quantize import quantize, scale_partner
 from jmoe.formats.rounding import Rounding, round_stack
 from jmoe.formats.spec import FAMILIES, Format
@@ -159,7 +165,7 @@ class ExpertSet(nnx.Module):
         stacks = [w.portable() for w in (weights, partner) if w is not None]
 
         def convert(own: jax.Array, other: jax.Array | None = None) -> QuantizedWeights:
-            return QuantizedWeights(quantize(own, format, method=method, partner=other))
+            return quantized_from(own, quantize(own, format, method=method, partner=other))
 
         if not any(w.packed.format.is_quantized for w in stacks):
             return convert(*(w.packed.arrays["codes"] for w in stacks))
