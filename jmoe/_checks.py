@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jmoe import _compat
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -87,15 +89,15 @@ def activation_format(name: str | None) -> str | None:
     return name
 
 
-def float_array(name: str, value: Any) -> jax.Array:
-    array = _array(name, value)
+def float_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
+    array = any_array(name, value, batch=batch)
     if array.dtype.name not in FLOATS:
         raise TypeError(f"{name} has dtype {array.dtype}; it should be one of {', '.join(FLOATS)}")
     return array
 
 
-def integer_array(name: str, value: Any) -> jax.Array:
-    array = _array(name, value)
+def integer_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
+    array = any_array(name, value, batch=batch)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {array.dtype}; it should hold integers")
     return array
@@ -106,11 +108,20 @@ def at_most_float32(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if array.dtype == jnp.float64 else array
 
 
-def _array(name: str, value: Any) -> jax.Array:
+def any_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
+    """`value` as an array. With `batch`, it must go nowhere but to a jitted function.
+
+    A batch from the host then stays there, as `jnp.asarray` would keep a program for each shape.
+    It is copied, because JAX may read it after the call has returned.
+    """
     if isinstance(value, jax.Array):
         return value
     try:
-        return jnp.asarray(jax.tree.map(_saturated, value))
+        narrow = jax.tree.map(_saturated, value)
+        if batch and type(value) in (np.ndarray, list, tuple) and not _compat.is_tracing():
+            host = np.asarray(narrow)
+            return cast(jax.Array, host.astype(jax.dtypes.canonicalize_dtype(host.dtype)))
+        return jnp.asarray(narrow)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} is a {type(value).__name__}; it should be an array") from error
 

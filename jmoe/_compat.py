@@ -10,6 +10,7 @@ from jax._src.config import (
     hlo_source_file_canonicalization_regex,
     traceback_in_locations_limit,
 )
+from jax._src.core import trace_state_clean
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -35,6 +36,11 @@ def without_source_paths() -> Iterator[None]:
     # Mosaic GPU records a file for each operation whatever the limit.
     with traceback_in_locations_limit(0), hlo_source_file_canonicalization_regex(r".*[/\\]"):
         yield
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside any transformation, where even constants give tracers."""
+    return not trace_state_clean()
 
 
 def varying_axes(x: Any) -> frozenset[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
+from jmoe.backends import eager
 from jmoe.backends.dispatch import Runner, clip_to_int32, multiply_groups
 from jmoe.backends.protocol import Groups, Problem
 from jmoe.backends.registry import FALLBACK, get_backend
@@ -63,7 +64,7 @@ def grouped_matmul(
         out_dtype: By default `x`'s.
         activation_format: `fp8` first rounds `x` to e4m3, scaled by row and 128 inputs.
     """
-    x, weights = _checks.float_array("x", x), as_weights("w", w)
+    x, weights = _checks.float_array("x", x, batch=True), as_weights("w", w)
     sizes = _checks.integer_array("group_sizes", group_sizes)
     offset = _checks.integer_array("group_offset", group_offset)
     experts, k, _ = weights.shape
@@ -92,7 +93,11 @@ def grouped_matmul(
         runner = _as_prepared(weights.prepared_for, problem, backend)
     else:
         runner = Runner.of(_in_place(problem, backend), problem)
-    return tie(_multiply(runner, x, weights.packed, sizes, offset, out_dtype), weights.tripwire)
+    packed = weights.packed
+    owner = runner, packed.format, packed.shape
+    if padding := eager.padding_for(_multiply, owner, x.shape[:1], (x, packed, sizes)):
+        return padding.cut(_multiply(runner, padding.pad(x), packed, sizes, offset, out_dtype))
+    return tie(_multiply(runner, x, packed, sizes, offset, out_dtype), weights.tripwire)
 
 
 @functools.partial(jax.jit, static_argnames="out_dtype")

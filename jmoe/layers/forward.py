@@ -114,7 +114,7 @@ def choose_experts(config: MoEConfig, routing: dict[str, jax.Array], x: jax.Arra
 
 def logits_of(routing: dict[str, jax.Array], x: jax.Array) -> jax.Array:
     """`[T, H]` to float32 `[T, E]`."""
-    logits = router_logits(x, routing["router"])
+    logits = router_logits(_checks.at_most_float32(x), routing["router"])
     if "router_bias" in routing:
         logits += routing["router_bias"].astype(jnp.float32)[None]
     return logits

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
+from jmoe.backends import eager
 from jmoe.backends.selection import BackendChoice, parse_choice
 from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers.arrays import check_routing_values, checked_arrays, random_arrays
@@ -126,10 +127,13 @@ class MoE(LayerState):
 
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The `[T, k]` expert ids and float32 weights of `[T, H]` tokens."""
-        x = _checks.at_most_float32(self._tokens(x))
+        config, routing, x = self.config, self._routing(), self._tokens(x)
         if self._axes:
-            return route_on_mesh(self._axes, self.config, self._routing(), x)
-        return _choose_experts(self.config, self._routing(), x)
+            eager.limit_programs(route_on_mesh, config, x.shape)
+            return route_on_mesh(self._axes, config, routing, x)
+        if padding := eager.padding_for(_choose_experts, config, x.shape[:1], (routing, x)):
+            return padding.cut(_choose_experts(config, routing, padding.pad(x)))
+        return _choose_experts(config, routing, x)
 
     def router_stats(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> RouterStats:
         """The tokens per expert, and the load-balancing and z losses, of `layer(x, mask=mask)`."""
@@ -150,8 +154,8 @@ class MoE(LayerState):
         Padding, where `mask` is false, does not use the shared expert either.
         """
         x = self._tokens(x)
-        ids = _checks.integer_array("expert_ids", expert_ids)
-        weights = _checks.float_array("expert_weights", expert_weights)
+        ids = _checks.integer_array("expert_ids", expert_ids, batch=True)
+        weights = _checks.float_array("expert_weights", expert_weights, batch=True)
         _checks.check_shape("expert_ids", ids.shape, tokens=x.shape[0], k=None)
         _checks.check_shape("expert_weights", weights.shape, tokens=x.shape[0], k=ids.shape[1])
         return self._forward(x, mask, (ids, weights))
@@ -176,7 +180,7 @@ class MoE(LayerState):
         return self._routing() | routed | {f"shared_{name}": w for name, w in shared.items()}
 
     def _tokens(self, x: ArrayLike) -> jax.Array:
-        x = _checks.float_array("x", x)
+        x = _checks.float_array("x", x, batch=True)
         _checks.check_shape("x", x.shape, tokens=None, hidden_size=self.config.hidden_size)
         return x
 

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jmoe import _checks
+from jmoe.backends import eager
 from jmoe.backends.protocol import Target
 from jmoe.backends.selection import BackendChoice, Selection, parse_choice
 from jmoe.backends.targets import parse_target
@@ -226,21 +227,30 @@ class LayerState(nnx.Module):
         index: jax.Array | None = None,
     ) -> jax.Array:
         x, mask = self._inputs(x, mask)
-        if self._axes is None:
-            return forward(self._bind(), x, routes, index, mask)
-        sets = tuple(one and Bound.of(one, self.config) for one in self._sets())
-        return forward_on_mesh(self.config, self._routing(), sets, x, routes, index, mask)
+        if self._axes:
+            eager.limit_programs(forward_on_mesh, self.config, x.shape)
+            sets = tuple(one and Bound.of(one, self.config) for one in self._sets())
+            return forward_on_mesh(self.config, self._routing(), sets, x, routes, index, mask)
+        layer = self._bind()
+        owner = self.config, layer.routed[0], layer.routed[1].up.format, not routes, index is None
+        if padding := eager.padding_for(forward, owner, x.shape[:-1], (layer, x, routes)):
+            x, routes = padding.pad((x, routes))
+            return padding.cut(forward(layer, x, routes, index, padding.mask(mask)))
+        return forward(layer, x, routes, index, mask)
 
     def _router_stats(
         self, x: ArrayLike, mask: ArrayLike | None, index: jax.Array | None = None
     ) -> RouterStats:
-        arguments = self.config, self._routing(), *self._inputs(x, mask), index
-        if self._axes is None:
-            return router_stats(*arguments)
-        return router_stats_on_mesh(self._axes, *arguments)
+        config, routing, (x, mask) = self.config, self._routing(), self._inputs(x, mask)
+        if self._axes:
+            eager.limit_programs(router_stats_on_mesh, config, x.shape)
+            return router_stats_on_mesh(self._axes, config, routing, x, mask, index)
+        if padding := eager.padding_for(router_stats, config, x.shape[:-1], (routing, x)):
+            x, mask = padding.pad(x), padding.mask(mask)
+        return router_stats(config, routing, x, mask, index)
 
     def _inputs(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
-        x = _checks.float_array("x", x)
+        x = _checks.float_array("x", x, batch=True)
         if x.shape[-1:] != (self.config.hidden_size,):
             raise ValueError(
                 f"x has shape {list(x.shape)}; it should be "
@@ -248,7 +258,7 @@ class LayerState(nnx.Module):
             )
         if mask is None:
             return x, None
-        mask = _checks._array("mask", mask)
+        mask = _checks.any_array("mask", mask, batch=True)
         check_mask(mask, x.shape)
         return x, mask
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jmoe import _checks
+from jmoe.backends import eager
 from jmoe.backends.dispatch import clip_to_int32
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.forward import logits_of, routing_at
@@ -37,7 +38,11 @@ class RouterStats:
 def tokens_per_expert(expert_ids: ArrayLike, num_experts: int) -> jax.Array:
     """int32 `[E]`: how often each expert is among the ids. Ids outside `[0, E)` count for none."""
     _checks.check_count("num_experts", num_experts)
-    return _count(_checks.integer_array("expert_ids", expert_ids), int(num_experts))
+    ids, experts = _checks.integer_array("expert_ids", expert_ids, batch=True), int(num_experts)
+    if padding := eager.padding_for(_count, experts, ids.shape, ids):
+        # Any id may be an expert's in an unsigned type, so the padding is counted and taken off.
+        return _count(padding.pad(ids), experts).at[0].add(ids.size - padding.rows)
+    return _count(ids, experts)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -65,7 +70,7 @@ def router_sums(
     config: MoEConfig, routing: dict[str, jax.Array], rows: jax.Array, real: jax.Array
 ) -> Sums:
     """Over those of the `[T, H]` rows that are `real` `[T, 1]`."""
-    logits = logits_of(routing, jnp.where(real, _checks.at_most_float32(rows), 0))
+    logits = logits_of(routing, jnp.where(real, rows, 0))
     ids, _ = route(logits, config.routing, config.top_k, routing.get("selection_bias"))
     ids = clip_to_int32(ids, -1, config.num_experts)  # A routing function's may be of any type.
     # Sigmoid scores are divided by their sum, in logarithms since all of them may underflow.
