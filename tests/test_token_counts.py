@@ -54,13 +54,13 @@ def test_two_thousand_token_counts_share_a_program(layer, name):
     # Counts from one bucket; all of them where a call costs least.
     for n in range(2096, 4096, 1 if name == "tokens_per_expert" else 499):
         y = np.asarray(CALLS[name](layer, stack, n))
-        assert programs() <= before
         if name == "tokens_per_expert":
             assert y.tolist() == np.bincount(IDS[:n, 0] + 1)[1:].tolist()
         elif name == "router_stats":
             assert y.sum() == 2 * n
         else:
             assert y.shape == whole[:n].shape and np.abs(y - whole[:n]).max() < 1e-4
+    assert programs() <= before
 
 
 def test_buckets_are_few_and_a_shape_keeps_its_answer():

@@ -13,6 +13,7 @@ from flax import nnx
 from layer_support import XLA, Mirror
 
 import jmoe
+from jmoe._config import config_path
 from jmoe.backends import Context, first_use, registry, tuning
 from jmoe.backends.targets import attached_device, attached_target, parse_target
 from jmoe.cli import shapes, subjects, timing, tuner
@@ -113,11 +114,23 @@ def test_a_damaged_cache_is_ignored_with_one_warning_and_kept(cache, damage):
     assert cache.with_suffix(".damaged").read_bytes() == damage
 
 
-def test_every_shipped_winner_was_measured(monkeypatch):
-    monkeypatch.undo()
-    table = json.loads(tuning.SHIPPED.read_text())
-    entries = [entry for entries in table.values() for entry in entries.values()]
-    assert all(entry["seconds"][entry["winner"]] > 0 for entry in entries)
+def unmeasured(path):
+    """The keys whose winners have no time, or no JAX version, from a run."""
+    return [
+        key
+        for entries in json.loads(path.read_text()).values()
+        for key, entry in entries.items()
+        if not (entry.get("seconds", {}).get(entry["winner"], 0) > 0 and entry.get("jax"))
+    ]
+
+
+def test_every_shipped_winner_was_measured(cache):
+    """The shipped table may be empty, so the check is first shown to tell the two kinds apart."""
+    write(cache, guessed="(16,)")
+    tuning.save("timed", "(16,)", {"(8,)": 2e-6, "(16,)": 1e-6})
+    tuning.save("only the loser timed", "(16,)", {"(8,)": 2e-6})
+    assert unmeasured(cache) == ["guessed", "only the loser timed"]
+    assert unmeasured(config_path("tuned.json")) == []
 
 
 def test_a_winner_beats_the_heuristic_by_more_than_noise():

@@ -36,7 +36,7 @@ def conform(backend, formats, cases):
 
 @pytest.mark.parametrize("format", SUPPORTED)
 def test_hopper_formats(format):
-    quick = ["formats/every_code", "formats/pack_and_unpack"]
+    quick = ["formats/every_code", "formats/extreme_zero_points", "formats/pack_and_unpack"]
     conform("pallas-hopper", [format], "formats" if format == "nvfp4" else quick)
 
 
@@ -48,11 +48,23 @@ def test_hopper_cases(group):
 # The backends share their layout, decoders and schedule, so mma takes fewer cases.
 @pytest.mark.parametrize("format", SUPPORTED)
 def test_mma_formats(format):
-    conform("pallas-mma", [format], "formats/every_code")
+    conform("pallas-mma", [format], ["formats/every_code", "formats/extreme_zero_points"])
 
 
 def test_mma_cases():
-    conform("pallas-mma", ["nvfp4"], ["groups", "formats/layer"])
+    routing = [  # These share one program, as do the two with biases.
+        "routing/every_expert",
+        "routing/one_expert_twice_for_every_token",
+        "routing/ids_that_name_no_expert",
+        "routing/only_padding",
+        "routing/nan_tokens_and_experts_touch_no_others",
+        "routing/no_tokens",
+    ]
+    biases = [
+        "features/biases_alpha_beta_and_limit",
+        "features/down_bias_is_inside_the_routing_weight",
+    ]
+    conform("pallas-mma", ["nvfp4"], ["groups", "formats/layer", *routing, *biases])
 
 
 @pytest.mark.exhaustive
