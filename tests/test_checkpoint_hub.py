@@ -186,3 +186,10 @@ def test_a_cached_model_asks_only_about_its_config(hub):
     hub.failures = {file: [503] for file in ("model.safetensors", "hf_quant_config.json")}
     assert_last_layer(hub, revision="old")
     assert all(hub.failures.values())
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_a_mirror_may_say_absent_with_a_plain_404(hub, abstract):
+    hub.failures = {file: [404] * 9 for file in ("model.safetensors", "hf_quant_config.json")}
+    layer = jmoe.load_layer("test/model", revision="old", abstract=abstract)
+    assert "absent" not in str(layer.selection)

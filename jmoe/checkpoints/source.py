@@ -147,9 +147,7 @@ class Hub(Folder):
             raise
         except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
             # huggingface_hub raises the first of these for most refusals too.
-            if answer := _answer(error.__cause__):
-                self._failures[file] = answer
-            else:
+            if not self._keep_answer(file, error.__cause__):
                 self._unreachable.add(file)
         except errors.EntryNotFoundError:
             pass
@@ -162,22 +160,26 @@ class Hub(Folder):
                 ),
                 errors.RevisionNotFoundError: f"it has no revision {self._revision!r}",
             }
-            cause = causes.get(type(error)) or _answer(error) or " ".join(str(error).split())
-            raise CheckpointError(f"cannot fetch {file} of {self.name}: {cause}") from error
+            if type(error) in causes or not self._keep_answer(file, error):
+                cause = causes.get(type(error)) or " ".join(str(error).split())
+                raise CheckpointError(f"cannot fetch {file} of {self.name}: {cause}") from error
 
-
-def _answer(error: BaseException | None) -> str | None:
-    """What the Hub answered, or None if the error is no HTTP status."""
-    response = getattr(error, "response", None)
-    if response is None:
-        return None
-    status = response.status_code
-    answer = f"the Hub answered {status} {http.client.responses.get(status, '')}".strip()
-    if message := response.headers.get("X-Error-Message"):
-        answer += f" ({message})"
-    if status == 403:
-        return f"{answer}; check that your token may read this model, and any proxy"
-    return f"{answer}; try again later" if status in _PASSING_STATUSES else answer
+    def _keep_answer(self, file: str, error: BaseException | None) -> bool:
+        """Records why the Hub withheld a file. False if the error is no HTTP status."""
+        response = getattr(error, "response", None)
+        if response is None:
+            return False
+        status = response.status_code
+        answer = f"the Hub answered {status} {http.client.responses.get(status, '')}".strip()
+        if message := response.headers.get("X-Error-Message"):
+            answer += f" ({message})"
+        if status == 403:
+            answer += "; check that your token may read this model, and any proxy"
+        elif status in _PASSING_STATUSES:
+            answer += "; try again later"
+        if status != 404:  # A mirror says that a file is absent with none of the Hub's error codes.
+            self._failures[file] = answer
+        return True
 
 
 def open_source(model: str | os.PathLike[str], revision: str | None, headers_only: bool) -> Folder:
