@@ -1,1 +1,1 @@
-"""A whole model decoding on a CPU, in jmoe and in transformers."""
+"""A whole model on a CPU, in jmoe and in llama.cpp."""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -13,89 +14,90 @@ import huggingface_hub
 import typer
 
 from benchmarks.decode.contender import Contender
+from benchmarks.decode.questions import PROMPT_TOKENS, long_question, short_question
+from benchmarks.decode.startup import measure_startup
 from jmoe.cli import console
 from jmoe.models import load_tokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MESSAGES = [
-    {"role": "system", "content": "You are a helpful assistant."},
-    {"role": "user", "content": "What is the capital of France?"},
-]
 FORMATS = ("int4", "nvfp4", "fp8", "bf16")
-#: transformers' settings: the weights' type, how the experts run, and whether `torch.compile` does.
-SETTINGS = (
-    "float32 grouped_mm",
-    "bfloat16 eager",
-    "bfloat16 grouped_mm",
-    "bfloat16 batched_mm compiled",
-)
-#: Every contender's answer must start with the same tokens, this many.
-CHECKED_TOKENS = 6
+#: llama.cpp's settings: without flash attention, and with it.
+SETTINGS = ("Q4_0", "Q4_0 flash")
 #: Thread pools spin for a while after a call, which would slow the next contender.
-PAUSE_SECONDS = 0.3
+PAUSE_SECONDS = 0.1
+
+
+def convert(python: Path, folder: Path, work: Path) -> tuple[Path, Path]:
+    """The model with 4.5-bit experts, for llama.cpp and for jmoe. Those already there are kept."""
+    gguf, int4 = work / "q4_0.gguf", work / "int4"
+    work.mkdir(parents=True, exist_ok=True)
+    if not gguf.exists():
+        subprocess.run(
+            [python, Path(__file__).with_name("write_gguf.py"), folder, gguf], check=True
+        )
+    if not int4.exists():
+        command = [sys.executable, "-m", "jmoe", "quantize", folder, int4, "--format", "int4"]
+        subprocess.run(command, check=True)
+    return gguf, int4
 
 
 def measure(
-    python: str, folder: str, formats: list[str], settings: list[str], tokens: int, rounds: int
+    entries: list[tuple[Path | str, str, Path, str]], folder: Path, tokens: int, rounds: int
 ) -> list[dict[str, Any]]:
-    """Starts the contenders one at a time. Then those that stay loaded take turns."""
-    prompt = load_tokenizer(folder).encode_chat(MESSAGES)
+    """Starts a `Contender` for each entry, one at a time. Then they take turns."""
+    tokenizer = load_tokenizer(folder)
+    short, long = short_question(tokenizer), long_question(tokenizer)
     everyone: list[Contender] = []
     with contextlib.ExitStack() as running:
-
-        def start(python: str, engine: str, setting: str) -> Contender:
-            console.note(f"Starting {engine} {setting}")
-            everyone.append(one := Contender(python, engine, folder, setting, prompt, tokens))
+        for entry in entries:
+            everyone.append(one := Contender(*entry))
             running.callback(one.close)
-            found, expected = (c.reply["ids"][:CHECKED_TOKENS] for c in (one, everyone[0]))
-            if found != expected:
-                raise SystemExit(f"{engine} {setting} answers {found}, and the first {expected}")
-            return one
-
-        # They do not all fit in memory. The fastest with `torch.compile` stays, and without it.
-        fastest: dict[bool, Contender] = {}
-        for setting in settings:
-            one = start(python, "transformers", setting)
-            if other := fastest.get(compiled := setting.endswith("compiled")):
-                slower, one = sorted([one, other], key=lambda contender: contender.rate)
-                slower.close()
-            fastest[compiled] = one
-        ours = [start(sys.executable, "jmoe", format) for format in formats]
-        for contender in [*fastest.values(), *ours] * rounds:
+            console.note(f"Starting {one.engine} {one.setting}")
+            one.ask(short, tokens)  # These load and compile all that it needs.
+            one.ask(long, 1)
+        for one in everyone * rounds:
             time.sleep(PAUSE_SECONDS)
-            contender.run()
-    return [contender.summary() for contender in everyone]
+            one.time_decoding(short, tokens)
+        for one in everyone * rounds:
+            time.sleep(PAUSE_SECONDS)
+            one.time_prompt(long)
+    return [one.summary() for one in everyone]
 
 
-def goals_of(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The goals for int4. Memory is set against the least that any setting needed."""
+def goals_of(results: list[dict[str, Any]], startup: dict[str, float]) -> list[dict[str, Any]]:
+    """The goals for int4. Each rate is set against the best that llama.cpp reached in it."""
     int4 = next(row for row in results if row["setting"] == "int4")
-    theirs = [row for row in results if row["engine"] == "transformers"]
-    speed = int4["tokens_per_second"] / max(row["tokens_per_second"] for row in theirs)
-    memory = int4["peak_bytes"] / min(row["peak_bytes"] for row in theirs)
-    first = int4["seconds_to_first_token"]
+
+    def over_llama(rate: str) -> float:
+        return int4[rate] / max(row[rate] for row in results if row["engine"] == "llama.cpp")
+
+    decoding, prompt = over_llama("tokens_per_second"), over_llama("prompt_tokens_per_second")
+    first = startup["quantized, later run"] / startup["import jax, flax.nnx"]
     goals = [
-        ("speed over transformers' fastest", speed, ">= 2", speed >= 2),
-        ("memory over transformers' least", memory, "< 1", memory < 1),
-        ("seconds to the first token", first, "<= 90", first <= 90),
+        ("decoding, over llama.cpp", decoding, ">= 0.95", decoding >= 0.95),
+        (f"{PROMPT_TOKENS}-token prompt, over llama.cpp", prompt, ">= 2.5", prompt >= 2.5),
+        ("a later run's first token, over the import", first, "<= 3", first <= 3),
     ]
     return [dict(zip(("figure", "value", "goal", "met"), goal, strict=True)) for goal in goals]
 
 
 def print_report(report: dict[str, Any]) -> None:
     console.say(f"{report['model']} on {report['machine']}\n")
-    columns = ["engine", "setting", "tokens/s", "first token, s", "peak memory"]
+    columns = ["engine", "setting", "decoding, tokens/s", "prompt, tokens/s", "peak memory"]
     rows = [
         (
             row["engine"],
             row["setting"],
             f"{row['tokens_per_second']:.1f}",
-            f"{row['seconds_to_first_token']:.1f}",
+            f"{row['prompt_tokens_per_second']:.0f}",
             console.size(row["peak_bytes"]),
         )
         for row in report["results"]
     ]
     console.print_table(columns, rows, numeric=columns[2:])
+    console.say("")
+    rows = [(name, f"{seconds:.1f}") for name, seconds in report["startup_seconds"].items()]
+    console.print_table(["to the first token", "seconds"], rows, numeric=["seconds"])
     console.say("")
     rows = [
         (g["figure"], f"{g['value']:.2f}", g["goal"], "met" if g["met"] else "MISSED")
@@ -106,25 +108,31 @@ def print_report(report: dict[str, Any]) -> None:
 
 def main(
     python: Annotated[
-        Path, typer.Argument(exists=True, dir_okay=False, help="A Python that has transformers.")
+        Path, typer.Argument(exists=True, dir_okay=False, help="A Python that has llama.cpp.")
     ],
     out: Annotated[Path | None, typer.Option(help="Also write the results here, as JSON.")] = None,
-    setting: Annotated[list[str] | None, typer.Option(help="Others for transformers.")] = None,
-    tokens: Annotated[int, typer.Option(min=CHECKED_TOKENS, help="In each answer.")] = 32,
+    work: Annotated[Path, typer.Option(help="Keeps the converted models.")] = Path("build/granite"),
+    tokens: Annotated[int, typer.Option(min=8, help="In each timed answer.")] = 64,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 3,
     only_int4: Annotated[bool, typer.Option("--only-int4", help="No other format.")] = False,
 ) -> None:
-    """Times Granite's decoding on this CPU, in jmoe and in transformers. It needs Linux."""
-    folder = huggingface_hub.snapshot_download(GRANITE)
-    formats = ["int4"] if only_int4 else list(FORMATS)
-    results = measure(str(python), folder, formats, setting or list(SETTINGS), tokens, rounds)
+    """Times Granite on this CPU, in jmoe and in llama.cpp. It needs Linux."""
+    folder = Path(huggingface_hub.snapshot_download(GRANITE))
+    gguf, int4 = convert(python, folder, work)
+    entries = [(python, "llama.cpp", gguf, setting) for setting in SETTINGS]
+    for format in ["int4"] if only_int4 else FORMATS:
+        entries.append((sys.executable, "jmoe", int4 if format == "int4" else folder, format))
+    results = measure(entries, folder, tokens, rounds)
+    console.note("Timing jmoe generate")
+    startup = measure_startup(folder, int4)
     report = {
         "model": GRANITE,
         "machine": f"{len(os.sched_getaffinity(0))} {platform.machine()} cores",
         "load_average": os.getloadavg()[1],
         "tokens": tokens,
         "results": results,
-        "goals": goals_of(results),
+        "startup_seconds": startup,
+        "goals": goals_of(results, startup),
     }
     print_report(report)
     if out:

@@ -1,15 +1,18 @@
 """One loaded model, which answers each line of JSON on standard input with another.
 
-transformers has an environment of its own, so this file imports only the engine that it is to run.
+llama.cpp has an environment of its own, so this file imports only the engine that it is to run.
 """
 
 import json
+import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 
 class Jmoe:
@@ -19,67 +22,48 @@ class Jmoe:
         from jmoe.models import load_model
 
         jax.config.update("jax_platforms", "cpu")
-        self.model = load_model(model, quantize=format, backend="xla")
-        self.versions = f"JAX {jax.__version__}"
+        self.model = load_model(model, quantize=format)
+        self.versions = f"JAX {jax.__version__}, {self.model.blocks[0].mlp.selection.backend}"
 
-    def generate(self, prompt: list[int], count: int, put: Callable[[int], None]) -> None:
+    def generate(self, prompt: list[int], count: int) -> Iterator[int]:
         from jmoe.models import generate
 
-        for id in generate(self.model, prompt, max_tokens=count):
-            put(id)
+        return generate(self.model, prompt, max_tokens=count)
 
 
-class Transformers:
-    def __init__(self, model: str, dtype: str, experts: str, compiled: str = "") -> None:
-        import torch
-        import transformers
+class LlamaCpp:
+    def __init__(self, model: str, setting: str) -> None:
+        import llama_cpp
 
-        transformers.logging.disable_progress_bar()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-        self.versions = f"transformers {transformers.__version__}, PyTorch {torch.__version__}"
-        self.experts, self.options = experts, {}
-        if compiled:
-            config = transformers.CompileConfig(mode="default")
-            config._compile_all_devices = True  # It compiles only for accelerators otherwise.
-            self.options = {"cache_implementation": "static", "compile_config": config}
+        threads = len(os.sched_getaffinity(0))  # Its own default is half of them.
+        self.model = llama_cpp.Llama(
+            model,
+            n_ctx=1024,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=setting.endswith("flash"),
+            verbose=False,
+        )
+        features = llama_cpp.llama_print_system_info().decode().strip(" |")
+        self.versions = f"llama-cpp-python {llama_cpp.__version__}, {features}"
 
-    def generate(self, prompt: list[int], count: int, put: Callable[[int], None]) -> None:
-        import torch
-        import transformers
+    def generate(self, prompt: list[int], count: int) -> Iterator[int]:
+        """Greedy, without the sampler chain, and with nothing kept of the last prompt."""
+        import llama_cpp
 
-        model, experts = self.model, self.experts
-
-        class Streamer(transformers.generation.BaseStreamer):
-            calls = 0
-
-            def put(self, ids: torch.Tensor) -> None:
-                """Gets the prompt, and then each token. `batched_mm` is only fit for one token."""
-                if self.calls < 2:
-                    model.set_experts_implementation(experts if self.calls else "grouped_mm")
-                if self.calls:
-                    put(int(ids))
-                self.calls += 1
-
-            def end(self) -> None:
-                pass
-
-        ids = torch.tensor([prompt])
-        with torch.inference_mode():
-            model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=count,
-                do_sample=False,
-                eos_token_id=None,
-                streamer=Streamer(),
-                **self.options,
-            )
+        self.model.reset()
+        tokens = prompt
+        for _ in range(count):
+            self.model.eval(tokens)
+            logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
+            tokens = [int(np.ctypeslib.as_array(logits, (self.model.n_vocab(),)).argmax())]
+            yield tokens[0]
 
 
-def answer(engine: Jmoe | Transformers, request: dict[str, Any]) -> dict[str, Any]:
-    """The tokens, the time of day at which each came, and the process's peak resident memory."""
-    tokens: list[tuple[int, float]] = []
-    engine.generate(put=lambda id: tokens.append((id, time.time())), **request)
+def answer(engine: Jmoe | LlamaCpp, request: dict[str, Any]) -> dict[str, Any]:
+    """The tokens, the seconds after which each came, and the process's peak resident memory."""
+    began = time.perf_counter()
+    tokens = [(id, time.perf_counter() - began) for id in engine.generate(**request)]
     ids, times = zip(*tokens, strict=True)
     # getrusage would count the memory that the parent had when it started this process.
     (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
@@ -89,6 +73,6 @@ def answer(engine: Jmoe | Transformers, request: dict[str, Any]) -> dict[str, An
 if __name__ == "__main__":
     replies, sys.stdout = sys.stdout, sys.stderr
     name, *arguments = sys.argv[1:]
-    engine = {"jmoe": Jmoe, "transformers": Transformers}[name](*arguments)
+    engine = {"jmoe": Jmoe, "llama.cpp": LlamaCpp}[name](*arguments)
     for line in sys.stdin:
         print(json.dumps(answer(engine, json.loads(line))), file=replies, flush=True)
