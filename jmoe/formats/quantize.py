@@ -122,7 +122,7 @@ def quantize_matrix(
             # Codes run from -8 to 7. A negative scale gives the longer side to positive weights.
             signed = jnp.where(high > -low, -_covering_scales(-high, -low, format), scales)
             tries = [scales, *(signed * f for f in factors)]
-        scales = _search(blocks, jnp.stack(tries), middle, format)
+        scales = _search(blocks, jnp.stack([one[..., 0] for one in tries]), middle, format)
 
     stored = lax.optimization_barrier(encode_scales(scales, format))
     scales = decode_scales(stored, format)
@@ -169,7 +169,10 @@ def _zero_points(middle: jax.Array, scales: jax.Array, format: Format) -> jax.Ar
 
 
 def _round_integers(x: jax.Array, zero: jax.Array, format: Format) -> jax.Array:
-    return jnp.clip(jnp.round(x), -zero, 2**format.bits - 1 - zero)
+    x, low, high = jnp.round(x), -zero, 2**format.bits - 1 - zero
+    # Each `where` is one instruction on x86. `clip` takes several, in order to pass NaN on.
+    x = jnp.where(x > low, x, low)
+    return jnp.where(x < high, x, high)
 
 
 def _factors(format: Format, block_size: int) -> list[float]:
@@ -199,9 +202,8 @@ def _squared_errors(
     blocks = jnp.pad(blocks, ((0, 0), (0, -size % terms), (0, 0)))  # A zero has no error.
     blocks = blocks.reshape(1, count, -1, terms, n)
     rows = (lax.index_in_dim(blocks, j, 3, keepdims=False) for j in range(terms))
-    sums = functools.reduce(
-        operator.add, (_squared_miss(x * inverses, zeros, format) for x in rows)
-    )
+    misses = (_squared_miss(x * inverses, zeros, format) for x in rows)
+    sums = functools.reduce(operator.add, misses)
     return lax.optimization_barrier(sums).sum(axis=2, keepdims=True)
 
 
@@ -217,11 +219,14 @@ def _search(blocks: jax.Array, tries: jax.Array, middle: jax.Array, format: Form
     """For each block, the scale along the first axis of `tries` with the least squared error."""
     # XLA:CPU vectorizes only the last axis, so it must not be the one of length block_n = 1.
     blocks = blocks.swapaxes(2, 3).reshape(len(blocks), -1, blocks.shape[2])
-    tries, middle = tries[..., 0], middle[..., 0]
+    middle = middle[..., 0]
     scales = decode_scales(encode_scales(tries, format), format)
 
     inverses, zeros = 1 / scales, _zero_points(middle[None], scales, format)
     errors = _squared_errors(blocks, inverses, zeros, format)
     # Compared in units of the block's first scale, where squares neither overflow nor vanish.
-    best = (errors * jnp.square(scales / scales[:1])).argmin(axis=0, keepdims=True)
-    return jnp.take_along_axis(tries, best, axis=0)[0, ..., None]
+    errors *= jnp.square(scales / scales[:1])
+    best, least = tries[0], errors[0]
+    for scale, error in zip(tries[1:], errors[1:], strict=True):  # Far faster than a gather.
+        best, least = jnp.where(error < least, scale, best), jnp.where(error < least, error, least)
+    return best[..., None]
