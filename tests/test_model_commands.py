@@ -46,7 +46,7 @@ def test_generate_gives_the_ids_of_transformers_and_streams_their_text(run):
     answer, _, summary = run("generate", MODEL, *ASK)[1].rpartition("\n\n")
     assert answer == printable(report["text"])
     assert re.fullmatch(
-        r"40 tokens at [\d.]+ tokens/s, .*; bf16 experts, backend xla .*\n", summary
+        r"40 tokens at [\d.]+ tokens/s, .*; bf16 experts, backend native-cpu .*\n", summary
     )
 
 
@@ -134,7 +134,9 @@ def test_eval_agrees_with_the_whole_model_scored_in_float64(run, text):
 def test_eval_reads_a_text_however_it_was_saved(run, text):
     words = ["eval", MODEL, "--text", text, "--quantize", "int4", "--context", 16]
     clean = run(*words)
-    assert re.search(r"all 46 tokens.*\nbf16 +xla .* 0\.0000 +100\.0%\nint4 ", clean[1], re.DOTALL)
+    assert re.search(
+        r"all 46 tokens.*\nbf16 +native-cpu .* 0\.0000 +100\.0%\nint4 ", clean[1], re.DOTALL
+    )
     for encoding in ("utf-8-sig", "utf-16"):
         text.write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
         assert run(*words) == clean
