@@ -2,13 +2,15 @@
 
 import checkpoint_support as support
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoint_support import relative_error
 from model_support import FAMILIES, MODELS, edited, expected, tensors_of, tiny
 
 import jmoe
-from jmoe.models import generate, generation, load_model
+from jmoe.models import Decoder, generate, generation, load_model
+from jmoe.models.linear import Linear
 
 pytestmark = pytest.mark.unoptimized
 
@@ -144,3 +146,29 @@ def test_blocks_that_are_read_in_threads_land_on_the_callers_device():
     with jax.default_device(device := jax.devices("cpu")[1]):
         model = load_model(MODELS / "granitemoe")
     assert {d for leaf in jax.tree.leaves(model) for d in leaf.devices()} == {device}
+
+
+def test_a_depth_that_is_no_multiple_of_a_decode_program(monkeypatch):
+    case, model = expected("granitemoe"), tiny("granitemoe")
+    deep = Decoder(model.vocabulary, [*model.blocks, model.blocks[0]])
+    monkeypatch.setattr(generation, "BLOCKS_IN_DECODE_PROGRAM", 2)
+    found = list(generate(deep, case["prompt"], max_tokens=4))
+    assert found == deep([*case["prompt"], *found[:-1]])[-4:].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(("backend", "dense"), [("native-cpu,xla", "native-cpu"), ("xla", None)])
+def test_dense_matrices_run_on_the_backend_that_was_named(backend, dense):
+    model, case = load_model(MODELS / "olmoe", dtype="float32", backend=backend), expected("olmoe")
+    if dense and model.blocks[0].mlp.selection.backend != dense:
+        pytest.skip("native-cpu is not built")
+    assert model.vocabulary.head.backend == model.blocks[0].attention.key.backend == dense
+    assert list(generate(model, case["prompt"], max_tokens=8)) == case["greedy"][:8].tolist()
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_native_dense_layer_does_not_copy_its_matrix(rows):
+    layer = Linear(jnp.zeros((256, 1027), jnp.bfloat16), None, np.dtype(jnp.bfloat16))
+    if layer.backend is None:
+        pytest.skip("native-cpu is not in use")
+    program = jax.jit(Linear.__call__).lower(layer, jnp.zeros((rows, 256))).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 256 * 1027

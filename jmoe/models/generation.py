@@ -1,6 +1,6 @@
 """Prefill and decode for one sequence.
 
-A step runs one jitted program for each block, and blocks that are alike share theirs. So compile
+A step is a few jitted programs, each of some blocks, and those that are alike share one. So compile
 time does not grow with depth, no weights are stacked or sliced, and layers may differ in format.
 """
 
@@ -23,6 +23,11 @@ from jmoe.models.decoder import Block, Decoder, Vocabulary
 PREFILL_CHUNK = 256
 #: Chunks and caches come in this size times a power of two, so that prompts share programs.
 SMALLEST_BUCKET = 128
+#: Starting a program costs a tenth of what a small block takes for one token, so several share it.
+BLOCKS_IN_DECODE_PROGRAM = 8
+
+#: Some of the blocks, and `_through` bound to them.
+_Program = tuple[slice, Callable[..., tuple[jax.Array, list[Cache]]]]
 
 
 def generate(
@@ -84,43 +89,74 @@ def _generate(
     seed: int,
     stop: frozenset[int],
 ) -> Iterator[int]:
-    embed = _bind(_embed, model.vocabulary)
-    choose = _bind(_choose, model.vocabulary)
-    blocks = [_bind(Block.__call__, block, donate=(2,)) for block in model.blocks]
-    capacity = _bucket(len(prompt))
-    caches = [_empty_cache(model.config, capacity) for _ in blocks]
+    state, choose = _SequenceState(model), _bind(_choose, model.vocabulary)
+    sampling = (np.float32(temperature), jax.random.key(np.uint32(seed))) if temperature else None
+    x = state.read_prompt(prompt)
+    for left in reversed(range(count)):
+        token = int(choose(x, np.int32(state.length), sampling))
+        if token < 0:
+            raise ValueError(
+                f"the logits of token {state.length} are not finite; check the weights"
+            )
+        yield token
+        if token in stop or not left:
+            return
+        x = state.read_token(token)
 
-    def forward(tokens: np.ndarray, start: int, real: np.int32 | None = None) -> jax.Array:
-        x, positions = embed(tokens, np.int32(start), real)
-        for index, block in enumerate(blocks):
-            x, caches[index] = block(x, caches[index], positions)
+
+class _SequenceState:
+    """The caches of one sequence. Reading tokens gives the blocks' `[1, H]` output for the last."""
+
+    def __init__(self, model: Decoder) -> None:
+        self.length = 0
+        self._config, self._blocks = model.config, list(model.blocks)
+        self._embed = _bind(_embed, model.vocabulary)
+        self._caches: list[Cache] = []
+
+    def read_prompt(self, prompt: np.ndarray) -> jax.Array:
+        # Padding leaves keys after the prompt's. Each is overwritten before any token can see it.
+        size, programs = min(_bucket(len(prompt)), PREFILL_CHUNK), self._programs(1)
+        for start in range(0, len(prompt), size):
+            chunk = prompt[start : start + size]
+            x = self._step(programs, np.pad(chunk, (0, size - len(chunk))), np.int32(len(chunk)))
+            self.length += len(chunk)
+        return _row(x, np.int32(len(chunk) - 1))
+
+    def read_token(self, token: int) -> jax.Array:
+        x = self._step(self._decode_programs, np.array([token], np.int32), None)
+        self.length += 1
         return x
 
-    # Padding leaves keys after the prompt's. Each is overwritten before any token can see it.
-    size = min(capacity, PREFILL_CHUNK)
-    for start in range(0, len(prompt), size):
-        chunk = prompt[start : start + size]
-        x = forward(np.pad(chunk, (0, size - len(chunk))), start, np.int32(len(chunk)))
-    x = _row(x, np.int32(len(chunk) - 1))
+    @functools.cached_property
+    def _decode_programs(self) -> list[_Program]:
+        return self._programs(BLOCKS_IN_DECODE_PROGRAM)
 
-    sampling = (np.float32(temperature), jax.random.key(np.uint32(seed))) if temperature else None
-    end = len(prompt) + count
-    for position in range(len(prompt), end):
-        token = int(choose(x, np.int32(position), sampling))
-        if token < 0:
-            raise ValueError(f"the logits of token {position} are not finite; check the weights")
-        yield token
-        if token in stop or position + 1 == end:
-            return
-        if position == capacity:  # Attention reads the whole cache, so it grows only when full.
-            capacity *= 2
-            for index in range(len(caches)):
-                caches[index] = _grown_cache(caches[index], capacity)
-        x = forward(np.array([token], np.int32), position)
+    def _programs(self, blocks_in_each: int) -> list[_Program]:
+        starts = range(0, len(self._blocks), blocks_in_each)
+        parts = (slice(start, start + blocks_in_each) for start in starts)
+        return [(part, _bind(_through, self._blocks[part], donate=(2,))) for part in parts]
+
+    def _step(
+        self, programs: list[_Program], tokens: np.ndarray, real: np.int32 | None
+    ) -> jax.Array:
+        self._make_room(_bucket(self.length + len(tokens)))
+        x, positions = self._embed(tokens, np.int32(self.length), real)
+        for part, run in programs:
+            x, self._caches[part] = run(x, self._caches[part], positions)
+        return x
+
+    def _make_room(self, capacity: int) -> None:
+        """Attention reads the whole cache, so it grows only when it is full."""
+        if not self._caches:
+            self._caches = [_empty_cache(self._config, capacity) for _ in self._blocks]
+        elif capacity > self._caches[0].keys.shape[-2]:
+            for index in range(len(self._caches)):  # One at a time, so that memory does not double.
+                self._caches[index] = _grown_cache(self._caches[index], capacity)
 
 
 _empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1))
 _grown_cache = jax.jit(Cache.grown, static_argnums=1)
+_one_block = jax.jit(Block.__call__)  # Blocks that are alike are traced once.
 _row = jax.jit(jax.lax.dynamic_index_in_dim)
 
 
@@ -132,6 +168,16 @@ def _embed(
     vocabulary: Vocabulary, tokens: jax.Array, start: jax.Array, real: jax.Array | None
 ) -> tuple[jax.Array, Positions]:
     return vocabulary.embed(tokens), Positions.of(vocabulary.config, len(tokens), start, real)
+
+
+def _through(
+    blocks: list[Block], x: jax.Array, caches: list[Cache], positions: Positions
+) -> tuple[jax.Array, list[Cache]]:
+    filled = []
+    for block, cache in zip(blocks, caches, strict=True):
+        x, cache = _one_block(block, x, cache, positions)
+        filled.append(cache)
+    return x, filled
 
 
 def _choose(
@@ -151,7 +197,7 @@ def _choose(
 
 
 def _bind(
-    method: Callable[..., Any], module: nnx.Module, donate: tuple[int, ...] = ()
+    method: Callable[..., Any], module: nnx.Module | list[Block], donate: tuple[int, ...] = ()
 ) -> Callable[..., Any]:
     """`method` of `module`, jitted. Flattening a module takes longer than many blocks run."""
     leaves, structure = jax.tree.flatten(module)

@@ -18,6 +18,7 @@ from jmoe.backends.weights import QuantizedWeights, problem_of, wrap_floats
 from jmoe.layers.experts import PackedVariable
 
 _NATIVE = "native-cpu"
+_SLICES = 8
 
 
 class Linear(nnx.Module):
@@ -48,6 +49,12 @@ class Linear(nnx.Module):
         sizes = jnp.full(1, rows.shape[0] if count is None else count)
         if isinstance(kernel, QuantizedWeights):
             y = grouped_matmul(rows, kernel, sizes, dtype=self.dtype)
+        elif self.backend and len(rows) == 1:
+            # As groups, slices along K go to different threads, and each reads one run of memory.
+            slices = math.gcd(len(kernel), _SLICES)
+            parts = rows.reshape(slices, -1), kernel.reshape(slices, -1, kernel.shape[1])
+            y = grouped_matmul(*parts, [1] * slices, dtype=self.dtype, backend=self.backend)
+            y = functools.reduce(operator.add, jnp.split(y, slices))
         elif self.backend:
             y = grouped_matmul(rows, kernel[None], sizes, dtype=self.dtype, backend=self.backend)
         else:

@@ -35,7 +35,7 @@ _NOT_NEEDED = {
     "q_zero_point", "k_zero_point", "v_zero_point",
 }  # fmt: skip
 #: The GIL leaves little for more to do.
-_MOST_THREADS = 4
+_MOST_CORES = 4
 
 
 def load_model(
@@ -87,7 +87,9 @@ class ModelReader:
                 return self.block(index, quantize)
 
         # Copying and quantizing release the GIL, so on a CPU several blocks are read at once.
-        threads = min(os.cpu_count() or 1, _MOST_THREADS) if device.platform == "cpu" else 1
+        threads = 1
+        if device.platform == "cpu":  # A thread that quantizes often waits for XLA's.
+            threads = min(os.cpu_count() or 1, _MOST_CORES) * (2 if quantize else 1)
         blocks: list[Block] = []
         with concurrent.futures.ThreadPoolExecutor(threads) as pool:
             pending = collections.deque[concurrent.futures.Future[Block]]()
