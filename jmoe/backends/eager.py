@@ -76,8 +76,10 @@ def padding_for(
         shape: The axes that count tokens.
         arguments: A pytree of the call's arrays.
     """
+    if math.prod(shape) in (0, 1):  # First, so that decoding does not pay for hashing `owner`.
+        return None
     exact = _exact[function, owner]
-    if shape in exact or math.prod(shape) in (0, 1):
+    if shape in exact:
         return None
     if _compat.is_tracing() or any(map(_is_spread, jax.tree.leaves(arguments))):
         limit_programs(function, owner, shape)
