@@ -52,7 +52,7 @@ def read_as(matrix: Matrix, format: Format) -> dict[str, Any]:
 
 def read_quantized(matrix: Matrix, format: Format) -> dict[str, jax.Array]:
     """A matrix's values, quantized to `format` however they are stored."""
-    partner = matrix.partner and read_floats(matrix.partner)
+    partner = read_floats(matrix.partner) if matrix.partner else None
     return quantize_expert(read_floats(matrix), format, "search", matrix.name, partner)
 
 

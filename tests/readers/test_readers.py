@@ -54,7 +54,10 @@ def convert(model, out, format):
 def test_compressed_tensors_reads_the_same_values(written, tmp_path):
     # Layer 0 is dense, and layer 2 is past the model's depth: neither is quantized.
     settings = {"layers": 3, "num_hidden_layers": 2, "mlp_only_layers": [0]}
-    model = save(tmp_path / "model", *build(model_type="qwen2_moe", **settings)[:2])
+    config, tensors, _ = build(model_type="qwen2_moe", **settings)
+    tensors = {name: array for name, array in tensors.items() if "layers.0.mlp" not in name}
+    tensors["model.layers.0.mlp.up_proj.weight"] = np.ones((96, 64), BF16)
+    model = save(tmp_path / "model", config, tensors)
     folders = [written["qwen2_moe", format][0] for format in FORMATS]
     for format in ("int2-g16-asym-f16", "fp8-b32x64"):  # This model is not square.
         convert(model, tmp_path / format, format)
