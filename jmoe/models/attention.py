@@ -1,5 +1,6 @@
 """Causal grouped-query attention with RoPE, and its cache."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -92,23 +93,28 @@ class Attention(nnx.Module):
             keys = lax.dynamic_update_slice_in_dim(cache.keys, keys, positions.start, -2)
             values = lax.dynamic_update_slice_in_dim(cache.values, values, positions.start, -2)
 
-        queries = queries.reshape(*batch, config.num_kv_heads, -1, length, config.head_size)
         mixed = self._mix(queries * config.attention_scale, keys, values, positions.start)
-        mixed = jnp.moveaxis(mixed, -2, -4).reshape(*batch, length, -1)
+        mixed = mixed.swapaxes(-2, -3).reshape(*batch, length, -1)
         return self.out(mixed, positions.count), Cache(keys, values)
 
     def _mix(
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, start: jax.Array
     ) -> jax.Array:
-        """Each query's weighted mean of the values that it can see, in the shape of `queries`."""
-        # Letters: key head, query head within its group, query, key, and place in a head.
-        precision = precision_of(self.config.dtype)
-        scores = jnp.einsum("...hgqd,...hkd->...hgqk", queries, keys, precision=precision)
-        query, key = (
-            lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - i) for i in (2, 1)
-        )
-        weights = jax.nn.softmax(jnp.where(key <= start + query, scores, -jnp.inf))
-        return jnp.einsum("...hgqk,...hkd->...hgqd", weights, values, precision=precision)
+        """Each query's weighted mean of the values that it can see: `[..., heads, T, D]`."""
+        # The queries of the heads that share a key head are the rows of one matrix.
+        *_, length, size = queries.shape
+        rows = queries.reshape(*keys.shape[:-2], -1, size)
+        product = functools.partial(jnp.einsum, precision=precision_of(self.config.dtype))
+        scores = product("...qd,...kd->...qk", rows, keys)
+        position = start + jnp.arange(rows.shape[-2]) % length
+        visible = jnp.arange(keys.shape[-2])[None] <= position[:, None]
+        scores = jnp.where(jnp.broadcast_to(visible, scores.shape), scores, -jnp.inf)
+        if length == 1:
+            mixed = product("...qk,...kd->...qd", jax.nn.softmax(scores), values)
+        else:  # Dividing last saves a pass over the scores.
+            weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+            mixed = product("...qk,...kd->...qd", weights, values) / weights.sum(-1, keepdims=True)
+        return mixed.reshape(queries.shape)
 
     def _heads(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
         """`[..., T, heads * D]` to `[..., heads, T, D]`."""
