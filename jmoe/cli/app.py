@@ -1,5 +1,6 @@
 """The commands, and what happens around every one of them."""
 
+import gc
 import importlib.metadata
 import os
 import re
@@ -58,6 +59,8 @@ def _options(
     # The other commands time or check the compiler's work, or compile little.
     if context.invoked_subcommand in ("generate", "eval", "quantize"):
         context.with_resource(keeping_programs())
+        gc.freeze()  # Loading sets off collections, and each would walk all that JAX has imported.
+        context.call_on_close(gc.unfreeze)
 
 
 def _repeat_options(words: Sequence[str]) -> Iterator[str]:
