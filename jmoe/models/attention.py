@@ -35,12 +35,14 @@ class Positions(NamedTuple):
     Attributes:
         start: The position of the first token.
         count: How many of the tokens are real, the rest being padding; None if all are.
+        unused: How many of the first are needed only for their keys and values.
         cos: `[T, head size / 2]`, of RoPE's angles.
         sin: Likewise.
     """
 
     start: jax.Array
     count: jax.Array | None
+    unused: jax.Array
     cos: jax.Array
     sin: jax.Array
 
@@ -55,7 +57,7 @@ class Positions(NamedTuple):
         half = config.head_size // 2
         rates = jnp.asarray(config.rope_theta ** -(np.arange(half) / half), jnp.float32)
         angles = jnp.outer((start + jnp.arange(length, dtype=jnp.int32)).astype(jnp.float32), rates)
-        return cls(jnp.asarray(start, jnp.int32), count, jnp.cos(angles), jnp.sin(angles))
+        return cls(jnp.int32(start), count, jnp.int32(0), jnp.cos(angles), jnp.sin(angles))
 
     def rotate(self, x: jax.Array) -> jax.Array:
         """RoPE on `[..., T, D]`. Place `i` of a head's first half pairs with `i` of its second."""

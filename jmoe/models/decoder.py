@@ -47,7 +47,7 @@ class Block(nnx.Module):
         self, x: jax.Array, cache: Cache | None = None, positions: Positions | None = None
     ) -> tuple[jax.Array, Cache]:
         x, cache = self.attend(x, cache, positions)
-        return self.feed_forward(x, positions.count if positions else None), cache
+        return self.feed_forward(x, positions), cache
 
     def attend(
         self, x: jax.Array, cache: Cache | None = None, positions: Positions | None = None
@@ -55,13 +55,16 @@ class Block(nnx.Module):
         y, cache = self.attention(self.attention_norm(x), cache, positions)
         return x + self.config.residual_scale * y, cache
 
-    def feed_forward(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
-        """With a `count`, `x` is `[T, H]`, and its later rows are padding that uses no expert."""
+    def feed_forward(self, x: jax.Array, positions: Positions | None = None) -> jax.Array:
+        """Tokens that `positions` call padding or unused go to no expert."""
         rows = self.mlp_norm(x)
-        if isinstance(self.mlp, MLP):
-            y = self.mlp(rows, count)
+        if positions is None or positions.count is None:
+            y = self.mlp(rows)
+        elif isinstance(self.mlp, MLP):
+            y = self.mlp(rows, positions.count)
         else:
-            y = self.mlp(rows, mask=None if count is None else jnp.arange(len(x)) < count)
+            row = jnp.arange(len(x))
+            y = self.mlp(rows, mask=(positions.unused <= row) & (row < positions.count))
         return x + self.config.residual_scale * y
 
 

@@ -139,9 +139,12 @@ class _SequenceState:
     def _step(
         self, programs: list[_Program], tokens: np.ndarray, real: np.int32 | None
     ) -> jax.Array:
+        """`real` counts a chunk's tokens. Of the last block's outputs, only one can be needed."""
         self._make_room(_bucket(self.length + len(tokens)))
         x, positions = self._embed(tokens, np.int32(self.length), real)
         for part, run in programs:
+            if real is not None and part.start == len(self._blocks) - 1:
+                positions = positions._replace(unused=jax.device_put(real - np.int32(1)))
             x, self._caches[part] = run(x, self._caches[part], positions)
         return x
 
