@@ -10,6 +10,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "decoders.h"
 #include "kernels.h"
@@ -25,10 +26,28 @@ struct Weights {
   const float* zeros;   // For each column, if the format has zero points
 
   template <class D>
+  [[nodiscard]] JMOE_INLINE Weights From(int64_t column) const {
+    return {cells + column * BytesPerCell(D::kElement), stride, scales + column,
+            zeros ? zeros + column : nullptr};
+  }
+
+  template <class D>
   [[nodiscard]] JMOE_INLINE const std::byte* At(int64_t row, int64_t vector) const {
     return cells + row * stride + vector * kLanes * BytesPerCell(D::kElement);
   }
 };
+
+// Calls `add(count, first)` for rows [first, first + count), with a constant count: kMost, or 1.
+// Several rows at once give the processor independent sums to work on.
+template <int64_t kMost, class Add>
+JMOE_INLINE void InRowGroups(int64_t rows, Add add) {
+  int64_t first = 0;
+  if constexpr (kMost > 1) {
+    for (; first + kMost <= rows; first += kMost)
+      add(std::integral_constant<int64_t, kMost>(), first);
+  }
+  for (; first < rows; ++first) add(std::integral_constant<int64_t, 1>(), first);
+}
 
 // Rounds a step's inputs to 15 or 16 bits of their largest, and splits them into two digits of a
 // byte each. Two integer dot products then do the work of four float multiply-adds.
@@ -41,8 +60,7 @@ struct IntegerArithmetic {
   static_assert(D::kLargest <= kLargestCode && kDots <= 8);
 
   struct Row {
-    int32_t high[kDots];  // Four digits each, in the order of the decoder's planes
-    int32_t low[kDots];
+    int32_t digits[2 * kDots];  // The high ones, then the low, in the order of the decoder's planes
     int32_t offset;  // Minus the sum of the inputs, times the zero if all columns have the same
     float unit;
   };
@@ -60,23 +78,21 @@ struct IntegerArithmetic {
       row = {};
       return peak == 0;
     }
-    constexpr int64_t kBytes = std::max<int64_t>(2 * kStep, sizeof(Words));
-    uint8_t digits[kBytes] = {};
+    constexpr int64_t kParts = kStep / kLanes;
+    Ints digits[RoundUp(2 * kParts, 4)] = {};
     Ints sum = {};
     JMOE_UNROLL
-    for (int64_t i = 0; i < kStep; i += kLanes) {
-      const Ints rounded = Nearest(Load<Floats>(x + i) * (kLargestInput / peak));
-      const Ints high = (rounded + (1 << (kLowDigitBits - 1))) >> kLowDigitBits;
-      StoreBytes(digits + i, high);
-      StoreBytes(digits + kStep + i, rounded - high * (1 << kLowDigitBits));
+    for (int64_t i = 0; i < kParts; ++i) {
+      const Ints rounded = Nearest(Load<Floats>(x + i * kLanes) * (kLargestInput / peak));
+      digits[i] = (rounded + (1 << (kLowDigitBits - 1))) >> kLowDigitBits;
+      digits[kParts + i] = rounded - digits[i] * (1 << kLowDigitBits);
       sum += rounded;
     }
     JMOE_UNROLL
-    for (int64_t i = 0; i < kBytes; i += sizeof(Words)) {
-      Store(digits + i, Lookup(Load<Words>(digits + i), PlaneOrder()));
+    for (int64_t i = 0; i < 2 * kParts; i += 4) {
+      const Words bytes = Lookup(PackBytes(digits + i), PlaneOrder());
+      std::memcpy(row.digits + i * kLanes / 4, &bytes, std::min(sizeof(bytes), sizeof(row.digits)));
     }
-    std::memcpy(row.high, digits, kStep);
-    std::memcpy(row.low, digits + kStep, kStep);
     row.offset = -SumOfLanes(sum) * (kHasZeros ? 1 : D::kZero);
     row.unit = peak * (1.0F / kLargestInput);
     return true;
@@ -95,25 +111,37 @@ struct IntegerArithmetic {
       scales[v] = Load<Floats>(weights.scales + v * kLanes);
       zeros[v] = kHasZeros ? Nearest(Load<Floats>(weights.zeros + v * kLanes)) : Splat<Ints>(1);
     }
-    for (const Row* end = x + rows; x != end; ++x, sums += kStrip) {
-      Ints high[kVectors] = {};
-      Ints low[kVectors] = {};
+    InRowGroups<kIntegerRows>(rows, [&](auto count, int64_t first) JMOE_LAMBDA {
+      constexpr int64_t kRows = decltype(count)::value;
+      Ints high[kRows][kVectors] = {};
+      Ints low[kRows][kVectors] = {};
+      JMOE_UNROLL
+      for (int64_t r = 0; r < kRows; ++r) JMOE_UNROLL
+      for (int64_t v = 0; v < kVectors; ++v)
+        low[r][v] = Splat<Ints>(x[first + r].offset) * zeros[v];
       JMOE_UNROLL
       for (int64_t dot = 0; dot < kDots; ++dot) {
         JMOE_UNROLL
-        for (int64_t v = 0; v < kVectors; ++v) {
-          high[v] = AddDots(high[v], codes[v][dot], Splat<Ints>(x->high[dot]));
-          low[v] = AddDots(low[v], codes[v][dot], Splat<Ints>(x->low[dot]));
+        for (int64_t r = 0; r < kRows; ++r) {
+          const int32_t* digits = x[first + r].digits;
+          JMOE_UNROLL
+          for (int64_t v = 0; v < kVectors; ++v) {
+            high[r][v] = AddDots(high[r][v], codes[v][dot], digits[dot]);
+            low[r][v] = AddDots(low[r][v], codes[v][dot], digits[kDots + dot]);
+          }
         }
       }
-      const auto offset = Splat<Ints>(x->offset);
-      const auto unit = Splat<Floats>(x->unit);
       JMOE_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) {
-        const Floats dots = ToFloats(JoinDigits(high[v], low[v]) + offset * zeros[v]) * unit;
-        Store(sums + v * kLanes, Load<Floats>(sums + v * kLanes) + dots * scales[v]);
+      for (int64_t r = 0; r < kRows; ++r) {
+        const Row& row = x[first + r];
+        JMOE_UNROLL
+        for (int64_t v = 0; v < kVectors; ++v) {
+          const Ints dots = JoinDigits(high[r][v], low[r][v]);
+          float* sum = sums + (first + r) * kStrip + v * kLanes;
+          Store(sum, Load<Floats>(sum) + ToFloats(dots) * row.unit * scales[v]);
+        }
       }
-    }
+    });
   }
 
  private:
@@ -171,24 +199,33 @@ struct FloatArithmetic {
         for (Floats& value : values[v]) value *= scales[v];
       }
     }
-    for (const Row* end = x + rows; x != end; ++x, sums += kStrip) {
-      Floats dots[kVectors];
-      JMOE_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) {
-        // Adding to -0 compiles to nothing.
-        dots[v] = kManyRows ? Load<Floats>(sums + v * kLanes) : Splat<Floats>(-0.0F);
-      }
+    InRowGroups<kManyRows ? kFloatRows : 1>(rows, [&](auto count, int64_t first) JMOE_LAMBDA {
+      constexpr int64_t kRows = decltype(count)::value;
+      const auto sum = [&](int64_t r, int64_t v) {
+        return sums + (first + r) * kStrip + v * kLanes;
+      };
+      Floats dots[kRows][kVectors];
       JMOE_UNROLL
       for (int64_t i = 0; i < kStep; ++i) {
         JMOE_UNROLL
-        for (int64_t v = 0; v < kVectors; ++v) dots[v] += values[v][i] * x->inputs[i];
+        for (int64_t r = 0; r < kRows; ++r) {
+          JMOE_UNROLL
+          for (int64_t v = 0; v < kVectors; ++v) {
+            // Adding to -0 compiles to nothing.
+            if (i == 0) dots[r][v] = kManyRows ? Load<Floats>(sum(r, v)) : Splat<Floats>(-0.0F);
+            dots[r][v] += values[v][i] * x[first + r].inputs[i];
+          }
+        }
       }
       JMOE_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) {
-        float* sum = sums + v * kLanes;
-        Store(sum, kManyRows ? dots[v] : Load<Floats>(sum) + dots[v] * scales[v]);
+      for (int64_t r = 0; r < kRows; ++r) {
+        JMOE_UNROLL
+        for (int64_t v = 0; v < kVectors; ++v) {
+          Store(sum(r, v),
+                kManyRows ? dots[r][v] : Load<Floats>(sum(r, v)) + dots[r][v] * scales[v]);
+        }
       }
-    }
+    });
   }
 };
 

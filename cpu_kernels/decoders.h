@@ -93,7 +93,9 @@ JMOE_INLINE Floats LoadAs(const std::byte* from) {
   } else if constexpr (kType == Type::kF16) {
     return LoadHalves(from);
   } else if constexpr (kType == Type::kE4m3) {
-    return E4m3::HighBytes(WidenBytes(from) << 8).low * E4m3::kGain;
+    const HalfShorts halves =
+        (WidenSignedBytes(from) * int16_t{128}) & int16_t{~0x4000};  // As in `E4m3`
+    return LoadHalves(&halves) * E4m3::kGain;
   } else if constexpr (kType == Type::kE8m0) {
     return BitCast<Floats>(WidenBytes(from) << 23);  // 2^-127 is subnormal, and so counts as zero.
   } else if constexpr (kType == Type::kInt8) {

@@ -57,7 +57,7 @@ JMOE_INLINE Floats Apply(const Activation& activation, Floats x) {
 }
 
 inline void Activate(const Activation& activation, const float* gate, float* up, int64_t n) {
-  const auto activate = [&](int64_t first, int64_t count) {
+  const auto activate = [&](int64_t first, int64_t count) JMOE_LAMBDA {
     Floats gates = {};
     Floats ups = {};
     std::memcpy(&ups, up + first, count * sizeof(float));

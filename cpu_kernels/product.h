@@ -9,8 +9,7 @@ namespace jmoe {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
-// How far ahead of their use the codes and the rows of scales are fetched.
-constexpr int64_t kBytesAhead = 4096;
+// How many rows ahead of their use the scales are fetched.
 constexpr int64_t kBlocksAhead = 2;
 
 // Inputs [begin, end), which lie in one step and in one block of scales.
@@ -43,7 +42,7 @@ class Segment {
 };
 
 JMOE_INLINE void Prefetch(const std::byte* from, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
+  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(from + i);
 }
 
 // One number for each of `columns` columns, from row `block` of an array with one for each block.
@@ -137,8 +136,6 @@ class ProductOf {
     std::fill(zeros + columns, zeros + padded, 0.0F);
 
     const int64_t stride = matrix.n * kCellBytes;
-    const int64_t ahead =
-        CeilDiv(kBytesAhead, kCellRows * columns * kCellBytes) * kCellRows * stride;
     const Row* x = reinterpret_cast<const Row*>(encoded);
     for (Segment<A::kStep> segment(matrix); segment.exists(); segment.Next(), x += rows) {
       if (matrix.scales && segment.starts_block()) {
@@ -151,37 +148,49 @@ class ProductOf {
       }
       const int64_t first_row = segment.step_begin() / D::kInputs;
       const int64_t cell_rows = std::min(kCellRows, CeilDiv(matrix.k, D::kInputs) - first_row);
-      const std::byte* cells = matrix.codes + first_row * stride + first_column * kCellBytes;
-      const auto add_strip = [&](int64_t column, const std::byte* strip, int64_t strip_stride) {
-        for (int64_t part = 0; part < kStrip; part += kVectors * kLanes) {
-          const Weights weights = {strip + part * kCellBytes, strip_stride, scales + column + part,
-                                   matrix.zero_points ? zeros + column + part : nullptr};
-          A::Add(weights, x, rows, sums + column * rows + part);
-        }
-      };
-      for (int64_t column = 0; column < columns; column += kStrip) {
-        const std::byte* strip = cells + column * kCellBytes;
-        JMOE_UNROLL
-        for (int64_t row = 0; row < kCellRows; ++row)
-          Prefetch(strip + ahead + row * stride, kStripBytes);
-        std::byte edge[kCellRows * kStripBytes];
-        const bool whole = cell_rows == kCellRows && column + kStrip <= columns;
-        if (__builtin_expect(!whole, false)) {
-          CopyEdge(strip, stride, cell_rows, std::min(kStrip, columns - column), edge);
-        }
-        add_strip(column, whole ? strip : edge, whole ? stride : kStripBytes);
+      const Weights weights = {matrix.codes + first_row * stride + first_column * kCellBytes,
+                               stride, scales, matrix.zero_points ? zeros : nullptr};
+      const int64_t whole = cell_rows == kCellRows ? columns / kStrip * kStrip : 0;
+      AddStrips(weights, whole, x, rows, sums);
+      for (int64_t column = whole; column < columns; column += kStrip) {
+        AddEdge(weights.template From<D>(column), cell_rows, std::min(kStrip, columns - column), x,
+                rows, sums + column * rows);
       }
     }
     Finish(matrix, sums, rows, first_column, columns, y);
   }
 
-  // A strip that passes the edge of the matrix is read from a copy, padded with zeros.
-  [[gnu::noinline]] static void CopyEdge(const std::byte* strip, int64_t stride, int64_t cell_rows,
-                                         int64_t columns, std::byte* edge) {
-    std::memset(edge, 0, kCellRows * kStripBytes);
-    for (int64_t row = 0; row < cell_rows; ++row) {
-      std::memcpy(edge + row * kStripBytes, strip + row * stride, columns * kCellBytes);
+  // Adds one step to whole strips, and meanwhile fetches the same strips of the next step.
+  [[gnu::noinline]] static void AddStrips(Weights weights, int64_t columns, const Row* __restrict x,
+                                          int64_t rows, float* __restrict sums) {
+    const auto sweep = [&](int64_t count) JMOE_LAMBDA {
+      for (int64_t column = 0; column < columns; column += kStrip) {
+        const Weights strip = weights.From<D>(column);
+        JMOE_UNROLL
+        for (int64_t row = 0; row < kCellRows; ++row) {
+          Prefetch(strip.At<D>(kCellRows + row, 0), kStripBytes);
+        }
+        for (int64_t part = 0; part < kStrip; part += kVectors * kLanes) {
+          A::Add(strip.From<D>(part), x, count, sums + column * count + part);
+        }
+      }
+    };
+    // A single row, as in decoding, stays in registers.
+    if (rows == 1) {
+      sweep(1);
+    } else {
+      sweep(rows);
     }
+  }
+
+  // A strip that passes the edge of the matrix is read from a copy, padded with zeros.
+  static void AddEdge(Weights weights, int64_t cell_rows, int64_t columns, const Row* x,
+                      int64_t rows, float* sums) {
+    std::byte copy[kCellRows * kStripBytes] = {};
+    for (int64_t row = 0; row < cell_rows; ++row) {
+      std::memcpy(copy + row * kStripBytes, weights.At<D>(row, 0), columns * kCellBytes);
+    }
+    AddStrips({copy, kStripBytes, weights.scales, weights.zeros}, kStrip, x, rows, sums);
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <thread>
@@ -39,6 +40,19 @@ class FlushSubnormals {
   uint64_t before_;
 };
 
+// Whether `condition` came true within about the time that it takes to wake a sleeping thread.
+template <class Condition>
+bool SpinUntil(Condition condition) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+#if defined(__x86_64__)
+    _mm_pause();
+#endif
+  }
+  return true;
+}
+
 // The tasks of all stages, numbered end to end. A thread that starts late finds none left, and
 // so never touches `stages`, which may be gone by then.
 class Queue {
@@ -69,9 +83,10 @@ class Queue {
   }
 
  private:
-  // Waits last about as long as a task. Yielding lets that task run if it shares this core.
   void WaitUntilDone(int64_t tasks) const {
-    while (done_ < tasks) std::this_thread::yield();
+    const auto is_done = [&] { return done_ >= tasks; };
+    if (SpinUntil(is_done)) return;
+    while (!is_done()) std::this_thread::yield();  // The awaited task may be waiting for this core.
   }
 
   const std::vector<Stage>& stages_;

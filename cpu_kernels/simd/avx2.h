@@ -7,6 +7,8 @@ namespace jmoe {
 namespace {
 
 constexpr int64_t kVectors = 1;
+constexpr int64_t kIntegerRows = 2;
+constexpr int64_t kFloatRows = 6;
 // AddDots keeps two 16-bit sums a lane, of 16 products each: 16 * 24 * 85 < 2^15.
 constexpr int kLargestCode = 24;
 constexpr int kLargestDigit = 85;
@@ -18,6 +20,10 @@ JMOE_INLINE Words WidenBytes(const void* from) {
 
 JMOE_INLINE Words WidenShorts(const void* from) {
   return BitCast<Words>(_mm256_cvtepu16_epi32(Load<__m128i>(from)));
+}
+
+JMOE_INLINE HalfShorts WidenSignedBytes(const void* from) {
+  return BitCast<HalfShorts>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(Load<int64_t>(from))));
 }
 
 JMOE_INLINE Floats LoadHalves(const void* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }
@@ -33,9 +39,13 @@ JMOE_INLINE FloatPair SplitHalves(Words halves) {
           _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1))};
 }
 
-JMOE_INLINE void StoreBytes(void* to, Ints ints) {
-  const Words packed = Lookup(BitCast<Words>(ints), Splat<Words>(0x0C080400U));
-  Store(to, uint64_t{packed[0]} | uint64_t{packed[4]} << 32);
+JMOE_INLINE Words PackBytes(const Ints* four) {
+  const auto pair = [four](int i) {
+    return _mm256_packs_epi32(BitCast<__m256i>(four[i]), BitCast<__m256i>(four[i + 1]));
+  };
+  const Ints order = {0, 4, 1, 5, 2, 6, 3, 7};
+  const __m256i interleaved = _mm256_packs_epi16(pair(0), pair(2));
+  return BitCast<Words>(_mm256_permutevar8x32_epi32(interleaved, BitCast<__m256i>(order)));
 }
 
 // Combines the lanes in three halving steps.
@@ -55,9 +65,11 @@ JMOE_INLINE int32_t SumOfLanes(Ints ints) {
   return Reduce(ints, [](__m128i a, __m128i b) { return _mm_add_epi32(a, b); });
 }
 
-JMOE_INLINE Ints AddDots(Ints sums, Words codes, Ints digits) {
-  const __m256i pairs = _mm256_maddubs_epi16(BitCast<__m256i>(codes), BitCast<__m256i>(digits));
-  return BitCast<Ints>(_mm256_add_epi16(BitCast<__m256i>(sums), pairs));
+JMOE_INLINE Ints AddDots(Ints sums, Words codes, int32_t digits) {
+  const __m256i pairs = _mm256_maddubs_epi16(BitCast<__m256i>(codes), _mm256_set1_epi32(digits));
+  __m256i total = _mm256_add_epi16(BitCast<__m256i>(sums), pairs);
+  asm("" : "+x"(total));  // Or GCC takes all the products first, and runs out of registers.
+  return BitCast<Ints>(total);
 }
 
 JMOE_INLINE Ints JoinDigits(Ints high, Ints low) {

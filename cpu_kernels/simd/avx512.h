@@ -7,6 +7,8 @@ namespace jmoe {
 namespace {
 
 constexpr int64_t kVectors = 2;
+constexpr int64_t kIntegerRows = 2;
+constexpr int64_t kFloatRows = 4;
 constexpr int kLargestCode = 255;
 constexpr int kLargestDigit = 127;
 constexpr int kLowDigitBits = 8;
@@ -17,6 +19,10 @@ JMOE_INLINE Words WidenBytes(const void* from) {
 
 JMOE_INLINE Words WidenShorts(const void* from) {
   return BitCast<Words>(_mm512_cvtepu16_epi32(Load<__m256i>(from)));
+}
+
+JMOE_INLINE HalfShorts WidenSignedBytes(const void* from) {
+  return BitCast<HalfShorts>(_mm256_cvtepi8_epi16(Load<__m128i>(from)));
 }
 
 JMOE_INLINE Floats LoadHalves(const void* from) { return _mm512_cvtph_ps(Load<__m256i>(from)); }
@@ -34,8 +40,13 @@ JMOE_INLINE Words Lookup(Words table, Words indices) {
   return BitCast<Words>(_mm512_shuffle_epi8(BitCast<__m512i>(table), BitCast<__m512i>(indices)));
 }
 
-JMOE_INLINE void StoreBytes(void* to, Ints ints) {
-  Store(to, _mm512_cvtepi32_epi8(BitCast<__m512i>(ints)));
+JMOE_INLINE Words PackBytes(const Ints* four) {
+  const auto pair = [four](int i) {
+    return _mm512_packs_epi32(BitCast<__m512i>(four[i]), BitCast<__m512i>(four[i + 1]));
+  };
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const __m512i interleaved = _mm512_packs_epi16(pair(0), pair(2));
+  return BitCast<Words>(_mm512_permutexvar_epi32(BitCast<__m512i>(order), interleaved));
 }
 
 JMOE_INLINE int32_t LargestLane(Ints ints) {
@@ -47,8 +58,8 @@ JMOE_INLINE int32_t SumOfLanes(Ints ints) {
 }
 
 // In assembly, because GCC copies the sums to another register around the intrinsic.
-JMOE_INLINE Ints AddDots(Ints sums, Words codes, Ints digits) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(digits));
+JMOE_INLINE Ints AddDots(Ints sums, Words codes, int32_t digits) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(Splat<Ints>(digits)));
   return sums;
 }
 

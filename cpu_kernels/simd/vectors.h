@@ -2,11 +2,13 @@
 // comes from one thin header for each instruction set, which defines:
 //
 //   kVectors                  how many vectors of columns the registers hold a step's weights for
+//   kIntegerRows, kFloatRows  how many rows' sums they hold beside those
 //   WidenBytes, WidenShorts   kLanes unsigned 8- or 16-bit numbers in memory -> Words
+//   WidenSignedBytes          kLanes signed bytes in memory -> HalfShorts
 //   LoadHalves                kLanes float16 in memory -> Floats
 //   SplitHalves               Words -> the float16 in each lane's low half, and in its high half
 //   Lookup                    each byte, below 16, picks from the same 16 bytes of a table
-//   StoreBytes                the low byte of each lane -> memory
+//   PackBytes                 four vectors of numbers that fit a signed byte -> one of those bytes
 //   LargestLane, SumOfLanes
 //   AddDots                   adds the product of a lane's four codes with four signed digits
 //   JoinDigits                (high << kLowDigitBits) + low, for two results of AddDots
@@ -19,6 +21,7 @@
 #include <cstring>
 
 #define JMOE_INLINE inline __attribute__((always_inline))
+#define JMOE_LAMBDA __attribute__((always_inline))
 #define JMOE_UNROLL _Pragma("GCC unroll 16")
 
 namespace jmoe {
@@ -36,6 +39,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using HalfShorts = int16_t __attribute__((vector_size(2 * kLanes)));
 
 struct FloatPair {
   Floats low;
