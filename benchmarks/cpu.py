@@ -8,7 +8,7 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import jax
@@ -19,17 +19,21 @@ import typer
 import jmoe
 from benchmarks import cpu_peers
 from jmoe.backends.conformance import reference
+from jmoe.backends.cpu import BACKEND, library
 from jmoe.cli import console
 from jmoe.cli.shapes import shape_config
 from jmoe.formats.random import random_weights
 from jmoe.layers.config import projection_shapes
 
 TOKENS = (1, 16, 512)
-RAGGED_TOKENS = (1, 16)
+#: For each format, the most that its time may be over int4's, at each number of tokens.
+OVER_INT4 = {"nvfp4": (1.2, 1.2, 1.3), "mxfp4": (1.2, 1.2, 1.3), "fp8": (2.0, 2.0, 1.3)}
+#: How many parts of memory each core reads side by side, when bandwidth is measured.
+STREAMS = (1, 4, 16)
 TINY = jmoe.MoEConfig(hidden_size=64, intermediate_size=32, num_experts=32, top_k=2)
 #: The outputs of this many tokens are compared with float64.
 CHECKED_TOKENS = 2
-TOLERANCES = {"bfloat16": 1e-2, "float32": 1e-5}
+TOLERANCES = {"bfloat16": 1e-2, "float32": 1e-5, "int8": 3e-2}
 #: Thread pools spin for a while after a call, which would slow the next contender.
 PAUSE_SECONDS = 0.1
 
@@ -48,9 +52,14 @@ class Subject:
             )
         }
 
-    def layer(self, dtype: str = "bfloat16") -> jmoe.MoE:
+    def layer(self, dtype: str = "bfloat16", backend: str = "native-cpu") -> jmoe.MoE:
         config = dataclasses.replace(self.config, dtype=dtype)
-        return jmoe.MoE.from_weights(config, router=self.router, backend="xla", **self.weights)
+        return jmoe.MoE.from_weights(config, router=self.router, backend=backend, **self.weights)
+
+    def routed_bytes(self, x: np.ndarray) -> float:
+        """The size of the experts that these tokens use."""
+        used = np.unique(reference.route(x, self.router, self.config.top_k)[0]).size
+        return sum(w.nbytes for w in self.weights.values()) * used / self.config.num_experts
 
     def error(self, x: np.ndarray, y: object) -> float:
         """The relative L2 error of the last few rows of `y`."""
@@ -60,10 +69,14 @@ class Subject:
         expected = reference.run_experts(layer, x, *routes)
         return np.linalg.norm(np.asarray(y)[-len(x) :] - expected) / np.linalg.norm(expected)
 
-    def temporary_mb(self, tokens: int) -> float:
-        x = jax.ShapeDtypeStruct((tokens, self.config.hidden_size), np.float32)
-        compiled = jax.jit(jmoe.MoE.__call__).lower(self.layer(), x).compile()
-        return compiled.memory_analysis().temp_size_in_bytes / 1e6
+    def scratch_mb(self, tokens: int) -> float:
+        """XLA's temporary memory, and the most that the kernel allocates."""
+        x = np.random.default_rng(2).standard_normal((tokens, self.config.hidden_size), np.float32)
+        compiled = jax.jit(jmoe.MoE.__call__).lower(layer := self.layer(), x).compile()
+        library.take_peak_scratch_bytes()
+        jax.block_until_ready(compiled(layer, x))
+        native = library.take_peak_scratch_bytes()
+        return (compiled.memory_analysis().temp_size_in_bytes + native) / 1e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +103,12 @@ class Goal:
         return self.value >= self.bound if self.is_floor else self.value <= self.bound
 
 
-def race(contenders: list[Contender], rounds: int, burst: float) -> dict[tuple[str, int], float]:
+def race(
+    contenders: list[Contender],
+    rounds: int,
+    burst: float,
+    between_turns: Callable[[], None] = lambda: None,
+) -> dict[tuple[str, int], float]:
     """Median milliseconds by name and tokens. In each round, each runs for `burst` seconds."""
     rng = np.random.default_rng(1)
 
@@ -110,6 +128,7 @@ def race(contenders: list[Contender], rounds: int, burst: float) -> dict[tuple[s
             bar.advance()
         for contender in contenders * rounds:
             time.sleep(min(PAUSE_SECONDS, burst))
+            between_turns()
             times = [call(contender)[2]]
             while sum(times) < burst:
                 times.append(call(contender)[2])
@@ -124,46 +143,61 @@ def ours(name: str, subject: Subject, tokens: int, dtype: str = "bfloat16") -> C
 
 def measure(
     config: jmoe.MoEConfig, formats: list[str], rounds: int, burst: float
-) -> tuple[dict[tuple[str, int], float], list[Goal]]:
-    """The times, and the goals. `ragged_dot` needs gigabytes, so it races before the rest exist."""
-    int4 = Subject(config, "int4")
-    ragged = cpu_peers.ragged_dot(int4.router, int4.weights, config.top_k)
-    contenders = []
-    for tokens in RAGGED_TOKENS:
-        contenders += [ours("int4", int4, tokens), Contender("ragged_dot", tokens, int4, ragged)]
-    first = race(contenders, min(rounds, 3), burst)
-
-    qmoe = cpu_peers.onnx_runtime(int4.layer())
-    subjects = {"int4": int4} | {format: Subject(config, format) for format in formats}
+) -> tuple[dict[tuple[str, int], float], dict[int, float], list[Goal]]:
+    """The times, the GB/s of plain reads for each number of streams, and the goals."""
+    subjects = {format: Subject(config, format) for format in ["int4", *formats]}
+    int4 = subjects["int4"]
+    peers = {
+        "int4 on xla": (int4.layer(backend="xla"), "bfloat16"),
+        "QMoE": (cpu_peers.onnx_runtime(int4.layer()), "float32"),
+        "QMoE, 8-bit": (cpu_peers.onnx_runtime(int4.layer(), accuracy_level=4), "int8"),
+    }
     contenders = []
     for tokens in TOKENS:
         contenders += [ours(format, subject, tokens) for format, subject in subjects.items()]
-        contenders += [Contender("QMoE", tokens, int4, qmoe), ours("int4", int4, 10 * tokens)]
-    contenders.append(ours("int4 in float32", int4, TOKENS[-1], "float32"))
-    ms = race(contenders, rounds, burst)
+        contenders += [Contender(name, tokens, int4, *peer) for name, peer in peers.items()]
+        contenders += [ours("int4 in float32", int4, tokens, "float32")]
+    contenders += [ours("int4", int4, 10 * tokens) for tokens in TOKENS]
+
+    read = cpu_peers.memory_reader(sum(weights.nbytes for weights in int4.weights.values()))
+    rates: dict[int, list[float]] = {streams: [] for streams in STREAMS}
+
+    def read_memory() -> None:
+        streams = min(rates, key=lambda streams: len(rates[streams]))
+        rates[streams].append(read(streams))
+
+    ms = race(contenders, rounds, burst, read_memory)
+    bandwidth = {streams: statistics.median(measured) for streams, measured in rates.items()}
 
     def goals() -> Iterator[Goal]:
-        for tokens, bound in zip(RAGGED_TOKENS, (100, 20), strict=True):
-            speed_up = first["ragged_dot", tokens] / first["int4", tokens]
-            yield Goal("int4: speed-up over ragged_dot", tokens, speed_up, bound, is_floor=True)
+        at_prefill = 0.8 if instruction_set().startswith("avx512") else 1.0
         for name, base, bounds in [
-            ("int4", "QMoE", (1.25, 1, 1.15)),
-            *((format, "int4", (2, 2, 1.25)) for format in formats),
+            ("int4", "QMoE, 8-bit", (1.0, 0.8, at_prefill)),
+            *((format, "int4", OVER_INT4[format]) for format in formats),
         ]:
             for tokens, bound in zip(TOKENS, bounds, strict=True):
                 ratio = ms[name, tokens] / ms[base, tokens]
                 yield Goal(f"{name}: time over {base}", tokens, ratio, bound)
-        for tokens, bound in zip(TOKENS, (8, 16, 96), strict=True):
-            most = max(subject.temporary_mb(tokens) for subject in subjects.values())
-            yield Goal("temporary MB, the most of any format", tokens, most, bound)
+        batches = np.random.default_rng(3).standard_normal((50, 16, config.hidden_size))
+        for name, subject in subjects.items():
+            rate = statistics.mean(map(subject.routed_bytes, batches)) / ms[name, 16] / 1e6
+            share = rate / max(bandwidth.values())
+            yield Goal(f"{name}: share of the best read bandwidth", 16, share, 0.8, is_floor=True)
+        for tokens, bound in zip(TOKENS, (16, 16, 96), strict=True):
+            most = max(subject.scratch_mb(tokens) for subject in subjects.values())
+            yield Goal("scratch MB, the most of any format", tokens, most, bound)
         for tokens in TOKENS:
             ratio = ms["int4", 10 * tokens] / ms["int4", tokens]
             yield Goal("int4: time at ten times the tokens", tokens, ratio, 10)
         for tokens in TOKENS:
-            ratio = int4.temporary_mb(10 * tokens) / int4.temporary_mb(tokens)
+            ratio = int4.scratch_mb(10 * tokens) / int4.scratch_mb(tokens)
             yield Goal("int4: memory at ten times the tokens", tokens, ratio, 10)
 
-    return first | ms, list(goals())
+    return ms, bandwidth, list(goals())
+
+
+def instruction_set() -> str:
+    return BACKEND.instruction_set or library.instruction_sets()[0]
 
 
 def main(
@@ -171,13 +205,13 @@ def main(
     tiny: Annotated[bool, typer.Option("--tiny", help="A toy layer, to test this script.")] = False,
     json: console.JsonFlag = False,
 ) -> None:
-    """Times the xla backend on a CPU at the Qwen3-30B-A3B shape, beside its peers."""
+    """Times native-cpu at the Qwen3-30B-A3B shape, beside its peers."""
     if tiny:
-        ms, goals = measure(TINY, ["nvfp4"], rounds, burst=0)
+        ms, bandwidth, goals = measure(TINY, ["nvfp4"], rounds, burst=0)
     else:
-        ms, goals = measure(shape_config("qwen3-30b-a3b"), ["nvfp4", "fp8"], rounds, burst=0.2)
+        ms, bandwidth, goals = measure(shape_config("qwen3-30b-a3b"), [*OVER_INT4], rounds, 0.2)
     machine = (
-        f"{os.cpu_count()} {platform.machine()} cores, JAX {jax.__version__}, "
+        f"{os.cpu_count()} {platform.machine()} cores, {instruction_set()}, JAX {jax.__version__}, "
         f"ONNX Runtime {onnxruntime.__version__}"
     )
     if json:
@@ -185,6 +219,7 @@ def main(
             {
                 "machine": machine,
                 "times": [{"name": n, "tokens": t, "ms": value} for (n, t), value in ms.items()],
+                "read_gb_per_second_by_streams": bandwidth,
                 "goals": [dataclasses.asdict(goal) | {"met": goal.met} for goal in goals],
             }
         )
@@ -193,11 +228,12 @@ def main(
     counts = sorted({tokens for _, tokens in ms})
     columns = [str(tokens) for tokens in counts]
     rows = [
-        [name, *(f"{ms[name, t]:.1f}" if (name, t) in ms else "" for t in counts)]
+        [name, *(f"{ms[name, t]:.2f}" if (name, t) in ms else "" for t in counts)]
         for name in dict.fromkeys(name for name, _ in ms)
     ]
     console.print_table(["tokens", *columns], rows, numeric=columns)
-    console.say("")
+    rates = ", ".join(f"{rate:.1f} with {streams}" for streams, rate in bandwidth.items())
+    console.say(f"\nPlain reads in GB/s, by the streams that each core reads: {rates}\n")
     rows = [
         [
             g.figure,

@@ -114,11 +114,14 @@ struct IntegerArithmetic {
     InRowGroups<kIntegerRows>(rows, [&](auto count, int64_t first) JMOE_LAMBDA {
       constexpr int64_t kRows = decltype(count)::value;
       Ints high[kRows][kVectors] = {};
-      Ints low[kRows][kVectors] = {};
+      Ints low[kRows][kVectors];
       JMOE_UNROLL
-      for (int64_t r = 0; r < kRows; ++r) JMOE_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v)
-        low[r][v] = Splat<Ints>(x[first + r].offset) * zeros[v];
+      for (int64_t r = 0; r < kRows; ++r) {
+        JMOE_UNROLL
+        for (int64_t v = 0; v < kVectors; ++v) {
+          low[r][v] = kSumsAreWide ? x[first + r].offset * zeros[v] : Ints{};
+        }
+      }
       JMOE_UNROLL
       for (int64_t dot = 0; dot < kDots; ++dot) {
         JMOE_UNROLL
@@ -136,7 +139,8 @@ struct IntegerArithmetic {
         const Row& row = x[first + r];
         JMOE_UNROLL
         for (int64_t v = 0; v < kVectors; ++v) {
-          const Ints dots = JoinDigits(high[r][v], low[r][v]);
+          Ints dots = JoinDigits(high[r][v], low[r][v]);
+          if (!kSumsAreWide) dots += row.offset * zeros[v];
           float* sum = sums + (first + r) * kStrip + v * kLanes;
           Store(sum, Load<Floats>(sum) + ToFloats(dots) * row.unit * scales[v]);
         }

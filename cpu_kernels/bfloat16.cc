@@ -11,9 +11,9 @@ namespace {
 
 // Adds the products of each lane's two bfloat16 weights with two bfloat16 inputs.
 JMOE_INLINE Floats AddBfloat16Dots(Floats sums, Words weights, Words inputs) {
-#if defined(__AVX512BF16__)
+#if !defined(JMOE_EMULATE_BFLOAT16_DOTS)
   return _mm512_dpbf16_ps(sums, BitCast<__m512bh>(weights), BitCast<__m512bh>(inputs));
-#else  // The instruction's definition, so that a processor without it can test the rest.
+#else  // The instruction's definition, so that tests can run the rest on a processor without it.
   sums += BitCast<Floats>(weights & 0xFFFF0000U) * BitCast<Floats>(inputs & 0xFFFF0000U);
   return sums + BitCast<Floats>(weights << 16) * BitCast<Floats>(inputs << 16);
 #endif

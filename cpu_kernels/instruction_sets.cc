@@ -15,6 +15,12 @@ extern const Kernels avx2, avx512, avx512_bf16, neon;
 
 namespace {
 
+#if defined(JMOE_EMULATE_BFLOAT16_DOTS)
+constexpr bool kEmulatesBfloat16Dots = true;
+#else
+[[maybe_unused]] constexpr bool kEmulatesBfloat16Dots = false;
+#endif
+
 std::vector<InstructionSet> Detect() {
   std::vector<InstructionSet> found;
 #if defined(__x86_64__)
@@ -23,8 +29,9 @@ std::vector<InstructionSet> Detect() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512", &avx512});
-    if (__builtin_cpu_supports("avx512bf16")) {
-      // The bfloat16 dot doubles the rate of multiply-adds on AMD's cores, but not on Intel's.
+    if (kEmulatesBfloat16Dots || __builtin_cpu_supports("avx512bf16")) {
+      // The bfloat16 dot is meant to double the rate of multiply-adds, as it does on AMD's cores.
+      // Intel's are reported to run it at no more than the rate of float32.
       const auto place = __builtin_cpu_is("amd") ? found.begin() : found.end();
       found.insert(place, {"avx512_bf16", &avx512_bf16});
     }

@@ -42,6 +42,13 @@ def pytest_addoption(parser):
         choices=TOOLCHAINS,
         help="fail, rather than skip, the tests that need this compiler if it is missing",
     )
+    parser.addoption(
+        "--with",
+        action="append",
+        default=[],
+        choices=("asan", "arm"),
+        help="also run the CPU kernels under AddressSanitizer, or for Arm under qemu-user",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -64,6 +71,9 @@ def _skip_optimizing(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("exhaustive") and not os.environ.get("JMOE_FULL_MATRIX"):
         pytest.skip("needs JMOE_FULL_MATRIX=1")
+    for marker in item.iter_markers("on_request"):
+        if marker.args[0] not in item.config.getoption("with"):
+            pytest.skip(f"needs --with {marker.args[0]}")
     for marker in item.iter_markers("toolchain"):
         (name,) = marker.args
         if reason := importlib.import_module(f"jmoe.backends.aot_{name}").missing_toolchain():

@@ -319,6 +319,20 @@ def test_xla_passes(target, group):
     assert {result.status for result in results} == {"passed"}
 
 
+@pytest.mark.slow
+@pytest.mark.unoptimized
+@pytest.mark.parametrize(
+    "group",
+    [
+        pytest.param(group, marks=[pytest.mark.every_jax] * (group == "programs"))
+        for group in GROUPS
+        if group != "large"
+    ],
+)
+def test_native_cpu_passes(group):
+    assert {result.status for result in check_backend("native-cpu", cases=group)} == {"passed"}
+
+
 @pytest.fixture(scope="module", params=XLA_TARGETS)
 def prepared(request):
     packed = random_sample(np.random.default_rng(0), parse_format("int4"), (5, 64, 24)).packed()

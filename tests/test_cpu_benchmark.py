@@ -19,10 +19,11 @@ def test_the_tiny_run_checks_and_times_every_contender(script, capsys):
     report = json.loads(capsys.readouterr().out)
     ms = {(time["name"], time["tokens"]): time["ms"] for time in report["times"]}
     goals = {(goal["figure"], goal["tokens"]): goal for goal in report["goals"]}
-    assert {name for name, _ in ms} == {"int4", "int4 in float32", "nvfp4", "ragged_dot", "QMoE"}
-    ratio = goals["int4: time over QMoE", 16]
-    assert ratio["value"] == ms["int4", 16] / ms["QMoE", 16]
-    assert ratio["met"] == (ratio["value"] <= 1)
+    ours = {"int4", "int4 in float32", "int4 on xla", "nvfp4"}
+    assert {name for name, _ in ms} == {*ours, "QMoE", "QMoE, 8-bit"}
+    ratio = goals["int4: time over QMoE, 8-bit", 16]
+    assert ratio["value"] == ms["int4", 16] / ms["QMoE, 8-bit", 16]
+    assert ratio["met"] == (ratio["value"] <= 0.8)
 
 
 def test_a_wrong_peer_stops_the_run(script):

@@ -10,6 +10,7 @@ constexpr int64_t kVectors = 1;
 constexpr int64_t kIntegerRows = 2;
 constexpr int64_t kFloatRows = 6;
 // AddDots keeps two 16-bit sums a lane, of 16 products each: 16 * 24 * 85 < 2^15.
+constexpr bool kSumsAreWide = false;
 constexpr int kLargestCode = 24;
 constexpr int kLargestDigit = 85;
 constexpr int kLowDigitBits = 7;

@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kVectors = 2;
 constexpr int64_t kIntegerRows = 2;
 constexpr int64_t kFloatRows = 4;
+constexpr bool kSumsAreWide = true;
 constexpr int kLargestCode = 127;  // The dot product takes codes as signed.
 constexpr int kLargestDigit = 127;
 constexpr int kLowDigitBits = 8;

@@ -11,6 +11,7 @@
 //   PackBytes                 four vectors of numbers that fit a signed byte -> one of those bytes
 //   LargestLane, SumOfLanes
 //   AddDots                   adds the product of a lane's four codes with four signed digits
+//   kSumsAreWide              whether its sums have 32 bits, and so can start from an offset
 //   JoinDigits                (high << kLowDigitBits) + low, for two results of AddDots
 //   kLargestCode, kLargestDigit, kLowDigitBits    within which 8 AddDots cannot overflow
 //

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jmoe import _checks
+from jmoe.backends.registry import FALLBACK, NATIVE
 from jmoe.layers.moe import MoE
 from jmoe.layers.state import LayerState, Notes, Parts
 from jmoe.layers.stats import RouterStats
@@ -54,6 +55,10 @@ def stack(layers: Iterable[MoE]) -> MoEStack:
     for index, layer in enumerate(layers):
         if not isinstance(layer, MoE):
             raise TypeError(f"layers[{index}] is a {type(layer).__name__}; it should be a jmoe.MoE")
+    # These two read the same arrays, so a mixture of them can be stacked.
+    if {layer.selection.backend for layer in layers} == {NATIVE, FALLBACK}:
+        layers = [_on_xla(layer) for layer in layers]
+    for index, layer in enumerate(layers):
         ours, theirs = _traits(layer), _traits(layers[0])
         for trait in ours:
             if ours[trait] != theirs.get(trait):
@@ -78,6 +83,11 @@ def stack(layers: Iterable[MoE]) -> MoEStack:
         rounding=layers[0].rounding,
     )
     return MoEStack(layers[0].config, parts)
+
+
+def _on_xla(layer: MoE) -> MoE:
+    is_native = layer.selection.backend == NATIVE and layer.experts.fixed_selection
+    return layer.prepare(backend=FALLBACK) if is_native else layer
 
 
 def _traits(layer: MoE) -> dict[str, Any]:

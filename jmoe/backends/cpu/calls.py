@@ -50,8 +50,8 @@ def grouped_matmul(
     exact, count = context.dtype == jnp.float32, len(groups.bounds) - 1
     call = Call(
         operation="jmoe_grouped_matmul",
-        shape=(len(x), weights.n),
-        integers=[exact, threads, count, weights.shape[0], len(x), weights.k, weights.n],
+        shape=(x.shape[0], weights.n),
+        integers=[exact, threads, count, weights.shape[0], x.shape[0], weights.k, weights.n],
         reals=[],
         arrays=[jnp.int32(groups.first_expert), x.astype(jnp.float32), groups.bounds],
     )
@@ -71,7 +71,7 @@ def run_experts(
     exact, activation, up = context.dtype == jnp.float32, experts.activation, experts.up
     call = Call(
         operation="jmoe_run_experts",
-        shape=(len(x), experts.down.n),
+        shape=(x.shape[0], experts.down.n),
         integers=[exact, threads, experts.count, up.shape[0], *expert_ids.shape],
         reals=[activation.alpha, activation.beta, activation.limit or math.inf],
         arrays=[jnp.int32(experts.first_expert), x.astype(jnp.float32), expert_ids, expert_weights],
