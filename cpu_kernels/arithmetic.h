@@ -74,7 +74,8 @@ struct IntegerArithmetic {
       largest = magnitude > largest ? magnitude : largest;
     }
     const auto peak = BitCast<float>(LargestLane(largest));
-    if (!(peak >= 0x1p-100F && peak <= 0x1p100F)) {
+    const bool is_ordinary = peak >= 0x1p-100F && peak <= 0x1p100F;
+    if (!is_ordinary) {
       row = {};
       return peak == 0;
     }

@@ -41,6 +41,10 @@ struct ByteDecoder : Decoder<kType> {
       values[input] = ToFloats(BitCast<Ints>((plane >> (input / kPlanes * 8)) & 255)) - zero;
     }
   }
+
+ private:
+  ByteDecoder() = default;
+  friend Self;
 };
 
 template <Type kType>
@@ -130,17 +134,23 @@ void DecodeNumbersAs(const std::byte* from, int64_t count, float gain, float* to
 inline void DecodeNumbers(Type type, const std::byte* from, int64_t count, float gain, float* to) {
   switch (type) {
     case Type::kBf16:
-      return DecodeNumbersAs<Type::kBf16>(from, count, gain, to);
+      DecodeNumbersAs<Type::kBf16>(from, count, gain, to);
+      break;
     case Type::kF16:
-      return DecodeNumbersAs<Type::kF16>(from, count, gain, to);
+      DecodeNumbersAs<Type::kF16>(from, count, gain, to);
+      break;
     case Type::kE4m3:
-      return DecodeNumbersAs<Type::kE4m3>(from, count, gain, to);
+      DecodeNumbersAs<Type::kE4m3>(from, count, gain, to);
+      break;
     case Type::kE8m0:
-      return DecodeNumbersAs<Type::kE8m0>(from, count, gain, to);
+      DecodeNumbersAs<Type::kE8m0>(from, count, gain, to);
+      break;
     case Type::kInt8:
-      return DecodeNumbersAs<Type::kInt8>(from, count, gain, to);
+      DecodeNumbersAs<Type::kInt8>(from, count, gain, to);
+      break;
     default:
-      return DecodeNumbersAs<Type::kF32>(from, count, gain, to);
+      DecodeNumbersAs<Type::kF32>(from, count, gain, to);
+      break;
   }
 }
 

@@ -34,11 +34,13 @@ constexpr int64_t Bits(Type type) {
 }
 
 // Codes of a quantized type are packed along K into 32-bit words. Floats are stored plainly.
-constexpr bool IsQuantized(Type element) { return Bits(element) <= 8; }
+constexpr bool IsQuantized(Type element) { return Bits(element) > 0 && Bits(element) <= 8; }
 constexpr int64_t BytesPerCell(Type element) {
   return IsQuantized(element) ? 4 : Bits(element) / 8;
 }
-constexpr int64_t InputsPerCell(Type element) { return 8 * BytesPerCell(element) / Bits(element); }
+constexpr int64_t InputsPerCell(Type element) {
+  return IsQuantized(element) ? 32 / Bits(element) : 1;
+}
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t multiple) { return CeilDiv(a, multiple) * multiple; }

@@ -52,7 +52,8 @@ inline void DecodeBlockRow(const Matrix& matrix, Type type, const std::byte* arr
   if (matrix.block_n == 1) {
     const std::byte* row = array + (block * matrix.n + first_column) * bytes;
     Prefetch(row + kBlocksAhead * matrix.n * bytes, columns * bytes);
-    return DecodeNumbers(type, row, columns, gain, to);
+    DecodeNumbers(type, row, columns, gain, to);
+    return;
   }
   const std::byte* row = array + block * CeilDiv(matrix.n, matrix.block_n) * bytes;
   int64_t index = first_column / matrix.block_n;

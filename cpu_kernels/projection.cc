@@ -23,6 +23,11 @@ bool HasManyRows(const std::vector<Wave>& waves) {
   return surplus >= 0;
 }
 
+// Whether one product encodes a row in the same way for both.
+bool CutsRowsAlike(const Matrix& a, const Matrix& b) {
+  return a.block_k == b.block_k && a.permutation == nullptr && b.permutation == nullptr;
+}
+
 }  // namespace
 
 std::vector<Wave> CutIntoWaves(const std::vector<int64_t>& bounds, int64_t first_expert,
@@ -70,9 +75,8 @@ Projection::Projection(const Matrix& stack, const Settings& settings,
       product_(settings.kernels.choose_product(stack, settings.exact, HasManyRows(waves))),
       exact_product_(settings.kernels.choose_product(stack, /*exact=*/true, /*many_rows=*/false)),
       row_bytes_(product_.row_bytes(stack)),
-      borrows_rows_(sibling && sibling->product_.multiply == product_.multiply &&
-                    sibling->stack_.block_k == stack.block_k && !sibling->stack_.permutation &&
-                    !stack.permutation),
+      borrows_rows_(sibling != nullptr && sibling->product_.multiply == product_.multiply &&
+                    CutsRowsAlike(sibling->stack_, stack)),
       rows_(borrows_rows_ ? sibling->rows_ : std::make_shared<Rows>(MostRows(waves), row_bytes_)) {}
 
 void Projection::SetRow(const Tile& tile, int64_t row, const float* x) {

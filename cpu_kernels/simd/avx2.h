@@ -68,6 +68,7 @@ JMOE_INLINE int32_t SumOfLanes(Ints ints) {
 
 JMOE_INLINE Ints AddDots(Ints sums, Words codes, int32_t digits) {
   const __m256i pairs = _mm256_maddubs_epi16(BitCast<__m256i>(codes), _mm256_set1_epi32(digits));
+  // NOLINTNEXTLINE(misc-const-correctness): the assembly writes it.
   __m256i total = _mm256_add_epi16(BitCast<__m256i>(sums), pairs);
   asm("" : "+x"(total));  // Or GCC takes all the products first, and runs out of registers.
   return BitCast<Ints>(total);
