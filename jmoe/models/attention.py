@@ -34,14 +34,14 @@ class Positions(NamedTuple):
 
     Attributes:
         start: The position of the first token.
-        count: How many of the tokens are real, the rest being padding; None if all are.
+        real: How many of the tokens are real, the rest being padding; None if all are.
         unused: How many of the first are needed only for their keys and values.
         cos: `[T, head size / 2]`, of RoPE's angles.
         sin: Likewise.
     """
 
     start: jax.Array
-    count: jax.Array | None
+    real: jax.Array | None
     unused: jax.Array
     cos: jax.Array
     sin: jax.Array
@@ -52,12 +52,12 @@ class Positions(NamedTuple):
         config: DecoderConfig,
         length: int,
         start: jax.Array | int = 0,
-        count: jax.Array | None = None,
+        real: jax.Array | None = None,
     ) -> "Positions":
         half = config.head_size // 2
         rates = jnp.asarray(config.rope_theta ** -(np.arange(half) / half), jnp.float32)
         angles = jnp.outer((start + jnp.arange(length, dtype=jnp.int32)).astype(jnp.float32), rates)
-        return cls(jnp.int32(start), count, jnp.int32(0), jnp.cos(angles), jnp.sin(angles))
+        return cls(jnp.int32(start), real, jnp.int32(0), jnp.cos(angles), jnp.sin(angles))
 
     def rotate(self, x: jax.Array) -> jax.Array:
         """RoPE on `[..., T, D]`. Place `i` of a head's first half pairs with `i` of its second."""
@@ -88,16 +88,16 @@ class Attention(nnx.Module):
         """`[..., T, H]` at `positions`, by default from 0 on. A cache must have room for them."""
         config, (*batch, length, _) = self.config, x.shape
         positions = positions or Positions.of(config, length)
-        queries = positions.rotate(self._heads(self.query(x, positions.count), self.query_norm))
-        keys = positions.rotate(self._heads(self.key(x, positions.count), self.key_norm))
-        values = self._heads(self.value(x, positions.count), None)
+        queries = positions.rotate(self._heads(self.query(x, positions.real), self.query_norm))
+        keys = positions.rotate(self._heads(self.key(x, positions.real), self.key_norm))
+        values = self._heads(self.value(x, positions.real), None)
         if cache is not None:
             keys = lax.dynamic_update_slice_in_dim(cache.keys, keys, positions.start, -2)
             values = lax.dynamic_update_slice_in_dim(cache.values, values, positions.start, -2)
 
         mixed = self._mix(queries * config.attention_scale, keys, values, positions.start)
         mixed = mixed.swapaxes(-2, -3).reshape(*batch, length, -1)
-        return self.out(mixed, positions.count), Cache(keys, values)
+        return self.out(mixed, positions.real), Cache(keys, values)
 
     def _mix(
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, start: jax.Array

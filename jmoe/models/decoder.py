@@ -58,13 +58,13 @@ class Block(nnx.Module):
     def feed_forward(self, x: jax.Array, positions: Positions | None = None) -> jax.Array:
         """Tokens that `positions` call padding or unused go to no expert."""
         rows = self.mlp_norm(x)
-        if positions is None or positions.count is None:
+        if positions is None or positions.real is None:
             y = self.mlp(rows)
         elif isinstance(self.mlp, MLP):
-            y = self.mlp(rows, positions.count)
+            y = self.mlp(rows, positions.real)
         else:
             row = jnp.arange(len(x))
-            y = self.mlp(rows, mask=(positions.unused <= row) & (row < positions.count))
+            y = self.mlp(rows, mask=(positions.unused <= row) & (row < positions.real))
         return x + self.config.residual_scale * y
 
 
