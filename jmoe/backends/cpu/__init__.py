@@ -77,7 +77,7 @@ class NativeBackend:
     ) -> jax.Array:
         """`[M, K]` to `[M, N]`."""
         y = native_or_plain(
-            lambda *arrays: self.execute(calls.grouped_matmul(*arrays, context, self.threads)),
+            lambda x, w, g: self.execute(calls.grouped_matmul(x, w, g, context, self.threads)),
             functools.partial(xla.BACKEND.grouped_matmul, out_dtype=jnp.float32, context=context),
             *(x, weights, groups),
             columns=weights.n,
@@ -94,7 +94,9 @@ class NativeBackend:
     ) -> jax.Array:
         """`[T, H]` to float32 `[T, H]`."""
         return native_or_plain(
-            lambda *arrays: self.execute(calls.run_experts(*arrays, context, self.threads)),
+            lambda x, ids, weights, experts: self.execute(
+                calls.run_experts(x, ids, weights, experts, context, self.threads)
+            ),
             functools.partial(xla.BACKEND.run_experts, context=context),
             *(x, expert_ids, expert_weights, experts),
             columns=experts.down.n,

@@ -23,7 +23,7 @@ def native_or_plain(
     leaves, structure = jax.tree.flatten((x, *rest))
 
     def of_leaves(function: Function) -> Function:
-        return lambda *leaves: function(*structure.unflatten(leaves))
+        return lambda *leaves: function(*jax.tree.unflatten(structure, leaves))
 
     return _choice.bind(*leaves, native=of_leaves(native), plain=of_leaves(plain), columns=columns)
 
