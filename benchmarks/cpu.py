@@ -18,10 +18,10 @@ import typer
 
 import jmoe
 from benchmarks import cpu_peers
-from jmoe.backends.conformance import reference
 from jmoe.backends.cpu import BACKEND, library
 from jmoe.cli import console
 from jmoe.cli.shapes import shape_config
+from jmoe.conformance import reference
 from jmoe.formats.random import random_weights
 from jmoe.layers.config import projection_shapes
 

@@ -17,7 +17,7 @@ import typer
 from flax import nnx
 
 import jmoe
-from jmoe.backends import aot
+from jmoe import aot
 from jmoe.backends.targets import parse_target
 from jmoe.cli import console
 from jmoe.cli.shapes import shape_config

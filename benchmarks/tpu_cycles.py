@@ -25,7 +25,7 @@ import jax.numpy as jnp
 from rich.console import Console
 from rich.table import Table
 
-from jmoe.backends import aot_tpu
+from jmoe.aot import tpu as aot_tpu
 from jmoe.backends.targets import parse_target
 from jmoe.backends.tpu import encoding_of
 from jmoe.formats.spec import Format, parse_format

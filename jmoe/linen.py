@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jmoe import _checks
-from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers import moe
 from jmoe.layers.arrays import checked_arrays
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
@@ -20,6 +19,7 @@ from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
 from jmoe.layers.sharding.shares import ShardedWeights
 from jmoe.layers.state import ROUTING, Notes, Parts
 from jmoe.layers.stats import RouterStats
+from jmoe.ops.weights import QuantizedWeights
 
 __all__ = ["MoE", "variables"]
 

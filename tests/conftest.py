@@ -76,7 +76,7 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs --with {marker.args[0]}")
     for marker in item.iter_markers("toolchain"):
         (name,) = marker.args
-        if reason := importlib.import_module(f"jmoe.backends.aot_{name}").missing_toolchain():
+        if reason := importlib.import_module(f"jmoe.aot.{name}").missing_toolchain():
             if name in item.config.getoption("require_toolchain"):
                 pytest.fail(f"the {name} toolchain is required: {reason}", pytrace=False)
             pytest.skip(reason)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from benchmarks.gpu.contenders import CONTENDERS
 from benchmarks.gpu.driver import Job
 from benchmarks.gpu.subject import layer_config, routed_bytes
-from jmoe.backends.conformance import FORMATS, GROUPS
+from jmoe.conformance import FORMATS, GROUPS
 
 SHAPES = ("qwen3-30b-a3b", "gpt-oss-20b", "deepseek-v3")
 TOKENS = (1, 16, 64, 512, 2048, 8192)

@@ -26,7 +26,7 @@ from benchmarks.gpu.contenders import CONTENDERS
 from benchmarks.gpu.program import Program, seconds
 from benchmarks.gpu.results import Row, failure
 from benchmarks.gpu.subject import Subject, layer_config, relative_error
-from jmoe.backends.conformance import Suite
+from jmoe.conformance import Suite
 
 #: A step that takes longer has hung.
 COMPILE_SECONDS, CASE_SECONDS, ROW_SECONDS = 120, 75, 20

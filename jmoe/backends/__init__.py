@@ -28,6 +28,6 @@ def __getattr__(name: str) -> Any:
     if name != "check_backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # The suite drives whole layers, which import this package: it loads when it is asked for.
-    from jmoe.backends.conformance import check_backend
+    from jmoe.conformance import check_backend
 
     return check_backend

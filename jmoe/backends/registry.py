@@ -11,8 +11,8 @@ NATIVE = "native-cpu"
 #: These pass the conformance suite on real devices, so they need no first-use check.
 PROVEN = (NATIVE, FALLBACK)
 BUILT_IN = {
-    "pallas-hopper": "jmoe.backends.hopper:BACKEND",
-    "pallas-mma": "jmoe.backends.mma:BACKEND",
+    "pallas-hopper": "jmoe.backends.gpu.hopper:BACKEND",
+    "pallas-mma": "jmoe.backends.gpu.mma:BACKEND",
     "pallas-tpu": "jmoe.backends.tpu:BACKEND",
     NATIVE: "jmoe.backends.cpu:BACKEND",
     FALLBACK: "jmoe.backends.xla:BACKEND",

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends.weights import QuantizedWeights
 from jmoe.checkpoints.checkpoint import Block
 from jmoe.checkpoints.matrix import Matrix
 from jmoe.checkpoints.placing import read_experts
@@ -19,6 +18,7 @@ from jmoe.formats.quantize import quantize_expert, scale_partner
 from jmoe.formats.spec import Format
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.shares import ShardedWeights
+from jmoe.ops.weights import QuantizedWeights
 
 _OPTIONAL = ("zero_points", "permutation")
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jmoe.backends import aot
+from jmoe import aot
 from jmoe.backends.protocol import Target
 from jmoe.cli import console
 from jmoe.cli.shapes import shape_config

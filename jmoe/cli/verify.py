@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from jmoe.backends import registry
-from jmoe.backends.conformance import Result, Suite
 from jmoe.backends.targets import attached_target, parse_target
 from jmoe.cli import console
 from jmoe.cli.compiling import compile_layers, keep_off_devices
@@ -16,6 +15,7 @@ from jmoe.cli.shapes import (
     ShapeOption,
     canonical_formats,
 )
+from jmoe.conformance import Result, Suite
 
 
 def verify(

@@ -8,9 +8,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from jmoe.backends.protocol import Target
 from jmoe.backends.registry import FALLBACK, PROVEN
 from jmoe.backends.selection import BackendChoice
-from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers.model import update_layers
 from jmoe.layers.state import LayerState
+from jmoe.ops.weights import QuantizedWeights
 
 
 def prepared(

@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 
 from jmoe import _checks
-from jmoe.backends.weights import QuantizedWeights, as_weights
 from jmoe.formats.packed import PackedWeights
 from jmoe.layers.config import MoEConfig, SharedExpert, projection_shapes
 from jmoe.layers.experts import BIASES, PROJECTIONS
 from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.shares import ShardedWeights
+from jmoe.ops.weights import QuantizedWeights, as_weights
 
 
 def array_axes(config: MoEConfig) -> dict[str, dict[str, int]]:

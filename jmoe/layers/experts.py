@@ -8,24 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jmoe.backends.backward import straight_through
-from jmoe.backends.dispatch import Runner
-from jmoe.backends.first_use import choose_checked
 from jmoe.backends.protocol import Experts, Problem, Target
 from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
 from jmoe.backends.targets import attached_target
-from jmoe.backends.weights import (
+from jmoe.formats.quantize import quantize, scale_partner
+from jmoe.formats.rounding import Rounding, round_stack
+from jmoe.formats.spec import FAMILIES, Format
+from jmoe.layers.config import MoEConfig
+from jmoe.ops.backward import straight_through
+from jmoe.ops.dispatch import Runner
+from jmoe.ops.first_use import choose_checked
+from jmoe.ops.weights import (
     QuantizedWeights,
     dequantize,
     problem_of,
     quantized_from,
     wrap_floats,
 )
-from jmoe.formats.quantize import quantize, scale_partner
-from jmoe.formats.rounding import Rounding, round_stack
-from jmoe.formats.spec import FAMILIES, Format
-from jmoe.layers.config import MoEConfig
 
 PROJECTIONS = ("gate", "up", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jmoe import _checks
-from jmoe.backends.batching import in_chunks
-from jmoe.backends.dispatch import Runner, clean_routes, clip_to_int32, run_experts
 from jmoe.backends.protocol import Experts
 from jmoe.backends.registry import NATIVE
 from jmoe.formats.packed import PackedWeights
 from jmoe.layers.config import MoEConfig
+from jmoe.ops.batching import in_chunks
+from jmoe.ops.dispatch import Runner, clean_routes, clip_to_int32, run_experts
 from jmoe.routing import route, router_logits
 
 Routes = tuple[jax.Array, jax.Array]

@@ -9,9 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
-from jmoe.backends import eager
 from jmoe.backends.selection import BackendChoice, parse_choice
-from jmoe.backends.weights import QuantizedWeights
 from jmoe.layers.arrays import check_routing_values, checked_arrays, random_arrays
 from jmoe.layers.buckets import CompiledLayer
 from jmoe.layers.config import MoEConfig
@@ -21,6 +19,8 @@ from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
 from jmoe.layers.sharding.forward import route_on_mesh
 from jmoe.layers.state import ROUTING, LayerState, Notes, Parts
 from jmoe.layers.stats import RouterStats
+from jmoe.ops import eager
+from jmoe.ops.weights import QuantizedWeights
 
 Weights = QuantizedWeights | ArrayLike
 

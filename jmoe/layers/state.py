@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jmoe import _checks
-from jmoe.backends import eager
 from jmoe.backends.protocol import Target
 from jmoe.backends.selection import BackendChoice, Selection, parse_choice
 from jmoe.backends.targets import parse_target
@@ -23,6 +22,7 @@ from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.experts import ShardedExperts
 from jmoe.layers.sharding.forward import Bound, forward_on_mesh, router_stats_on_mesh
 from jmoe.layers.stats import RouterStats, router_stats
+from jmoe.ops import eager
 
 ROUTING = ("router", "router_bias", "selection_bias", "shared_output_gate")
 

@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from jmoe.backends.matmul import grouped_matmul
 from jmoe.backends.selection import BackendChoice, choose_in_place, name_of, requested_backends
 from jmoe.backends.targets import attached_target
-from jmoe.backends.weights import QuantizedWeights, problem_of, wrap_floats
 from jmoe.layers.experts import PackedVariable
+from jmoe.ops.matmul import grouped_matmul
+from jmoe.ops.weights import QuantizedWeights, problem_of, wrap_floats
 
 _NATIVE = "native-cpu"
 _SLICES = 8

@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 
 from jmoe.backends.selection import BackendChoice
 from jmoe.backends.targets import attached_device
-from jmoe.backends.weights import QuantizedWeights
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.conventions import recognize
 from jmoe.checkpoints.load import LayerLoader
@@ -28,6 +27,7 @@ from jmoe.models.attention import Attention
 from jmoe.models.config import read_config
 from jmoe.models.decoder import MLP, Block, Decoder, Vocabulary
 from jmoe.models.linear import Linear, RMSNorm
+from jmoe.ops.weights import QuantizedWeights
 
 # A table that follows from the config, and the scales of a quantized cache; ours is float32.
 _NOT_NEEDED = {

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.activation import Activation
-from jmoe.backends.first_use import choose_checked
 from jmoe.backends.protocol import Context, Groups
 from jmoe.backends.targets import parse_target, target_of
-from jmoe.backends.weights import problem_of
+from jmoe.ops.first_use import choose_checked
+from jmoe.ops.weights import problem_of
 from jmoe.serving.seams import Stack, log_once, wrap
 
 SWITCH = "JMOE_TPU_INFERENCE"
@@ -70,7 +70,7 @@ def _grouped_matmul(
     preferred_element_type: Any = None,
 ) -> jax.Array:
     """Inside `shard_map`, on one device's experts. Other devices' rows may hold anything."""
-    from jmoe.backends import tpu_plain  # It imports Pallas.
+    from jmoe.backends.tpu import plain as tpu_plain  # It imports Pallas.
 
     device: Any = jax.sharding.get_abstract_mesh().abstract_device
     target = parse_target(interpret) if interpret else target_of(device)

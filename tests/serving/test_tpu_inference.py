@@ -44,7 +44,8 @@ from tpu_inference.layers.common import fused_moe_gmm  # noqa: E402
 from tpu_inference.layers.common.moe import MoEBackend  # noqa: E402
 from tpu_inference.layers.common.process_weights import moe_weights  # noqa: E402
 
-from jmoe.backends import aot_tpu, tpu  # noqa: E402
+from jmoe.aot import tpu as aot_tpu  # noqa: E402
+from jmoe.backends import tpu  # noqa: E402
 
 ORIGINAL = fused_moe_gmm.gmm_wrapper
 (ENTRY_POINT,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="jmoe")

@@ -14,12 +14,12 @@ from onnx import helper, numpy_helper
 
 from jmoe._files import Destination
 from jmoe.backends.registry import FALLBACK
-from jmoe.backends.weights import as_weights
 from jmoe.export.qmoe import operator
 from jmoe.export.qmoe.matrices import Matrices, pack_bytes
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.experts import PROJECTIONS
 from jmoe.layers.moe import MoE
+from jmoe.ops.weights import as_weights
 
 #: Protocol buffers end at 2 GiB. Weights of more bytes than this go in a file of their own.
 MOST_INLINE_BYTES = 2 * 10**9

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from jmoe.backends.protocol import Problem, Target
 from jmoe.backends.selection import BackendChoice, Selection
-from jmoe.backends.weights import QuantizedWeights, problem_of
 from jmoe.formats.spec import Format
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.experts import ExpertSet
 from jmoe.layers.sharding import shares
 from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
+from jmoe.ops.weights import QuantizedWeights, problem_of
 
 
 class ShardedExperts(ExpertSet):

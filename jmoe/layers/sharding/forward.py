@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jmoe.backends.dispatch import Runner, clean_routes, run_experts
 from jmoe.backends.protocol import Experts
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.experts import ExpertSet
@@ -19,6 +18,7 @@ from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.experts import ShardedExperts
 from jmoe.layers.stats import RouterStats, Sums, from_sums, router_sums
+from jmoe.ops.dispatch import Runner, clean_routes, run_experts
 
 
 @jax.tree_util.register_dataclass

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends.selection import Selection
-from jmoe.backends.weights import QuantizedWeights, dequantize
 from jmoe.formats.packed import PackedWeights, portable_shapes
 from jmoe.formats.quantize import check_quantized, quantize_matrix
 from jmoe.formats.rounding import round_stack
 from jmoe.formats.spec import Format
 from jmoe.formats.stacking import is_traced
 from jmoe.layers.sharding.cut import Cut
+from jmoe.ops.weights import QuantizedWeights, dequantize
 
 
 @jax.tree_util.register_pytree_with_keys_class

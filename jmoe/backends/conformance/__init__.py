@@ -1,5 +1,0 @@
-"""The conformance suite: what every backend keeps, checked against a float64 reference."""
-
-from jmoe.backends.conformance.suite import FORMATS, GROUPS, Result, Suite, check_backend
-
-__all__ = ["FORMATS", "GROUPS", "Result", "Suite", "check_backend"]

@@ -1,0 +1,1 @@
+"""`grouped_matmul` and `run_experts` over any backend: chunking, `vmap`, gradients and checks."""

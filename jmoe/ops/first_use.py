@@ -1,0 +1,236 @@
+"""The check that a kernel passes on the attached device before any weights are repacked for it.
+
+A kernel can compile and interpret correctly and still be wrong on a chip, which may flush a
+subnormal or run inline code differently. So it runs once beside `xla`, on a few random experts.
+"""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmoe.activation import Activation
+from jmoe.backends import registry
+from jmoe.backends.protocol import Backend, Context, Experts, Groups, Problem, Target
+from jmoe.backends.selection import BackendChoice, Selection, choose, describe
+from jmoe.backends.targets import attached_device, target_of
+from jmoe.formats.packed import PackedWeights, pack_fields, unpack_fields
+from jmoe.formats.random import random_weights
+from jmoe.ops.dispatch import Runner, multiply_groups, repack, run_experts
+
+_EXPERTS = 4
+_TOP_K = 2
+_TOKENS = (1, 512)  # A decode form and a prefill form, unless a backend gives `probe_tokens`.
+TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-4}  # For the worst row or column, not the mean.
+# A last-bit difference in a hidden row can move its FP8 code by a whole step, of about 9%.
+_ROUNDED_LAYER_TOLERANCE = 0.15
+_LARGEST_INPUTS = 1e4  # A limit such as 1e30 stands for none, and reaching it would overflow.
+
+_suspended = contextvars.ContextVar("suspended", default=False)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Leaves kernels unchecked, for the conformance suite, which must see how they fail."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Probe:
+    """What is to be checked: a layer's experts, or without an activation one grouped matmul."""
+
+    problem: Problem
+    experts: int = _EXPERTS
+    activation: Activation | None = None
+    biases: bool = False
+    weight_on_input: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        if self.activation and self.problem.activations:
+            return _ROUNDED_LAYER_TOLERANCE
+        return TOLERANCES[self.problem.dtype.name]
+
+    @property
+    def input_sizes(self) -> tuple[float, ...]:
+        """The rms of each batch of tokens, which is also that of their first projections.
+
+        At 1 the activation curves, so its alpha and beta show. At its limit, a third is clamped.
+        """
+        limit = self.activation.limit if self.activation else None
+        return (1.0,) if limit is None else (1.0, min(limit, _LARGEST_INPUTS))
+
+
+def choose_checked(
+    problem: Problem,
+    target: Target,
+    backend: BackendChoice,
+    interpret: bool,
+    experts: Experts | None = None,
+) -> Selection:
+    """As `choose`, but on the attached device a kernel must first agree with `xla`.
+
+    With `experts`, of which no array is read, what is checked is such a layer's `run_experts`.
+    """
+    device = attached_device()
+    if interpret or _suspended.get() or target != target_of(device):
+        return choose(problem, target, backend, interpret=interpret)
+    failures = []
+
+    def veto(candidate: Backend) -> Iterator[str]:
+        if candidate.name in registry.PROVEN:
+            return
+        context = Context(target=target, dtype=problem.dtype, activations=problem.activations)
+        faults = (_fault(Runner(candidate, context), p, device) for p in _probes(problem, experts))
+        if fault := next(filter(None, faults), None):
+            failures.append(f"{candidate.name} {fault}, for {describe(problem)} on {target}")
+            if jax.process_count() > 1:
+                raise RuntimeError(
+                    f"{failures[-1]}. The other processes may not see this, and all must take "
+                    "the same backend: name another on each, with backend= or JMOE_BACKEND"
+                )
+            yield fault
+
+    selection = choose(problem, target, backend, veto=veto)
+    for failure in failures:
+        warnings.warn(f"{failure}; {selection.backend} runs instead", RuntimeWarning, stacklevel=2)
+    if selection.backend in registry.PROVEN:
+        return selection
+    return dataclasses.replace(selection, check="passed")
+
+
+def _probes(problem: Problem, experts: Experts | None) -> Iterator[_Probe]:
+    """The form that will run; with FP8 activations, which blur that, also each format's matmul."""
+    if experts is None or problem.activations:
+        for projection in {p.format: p for p in problem.projections}.values():
+            yield _Probe(problem=dataclasses.replace(problem, projections=(projection,)))
+    if experts is not None:
+        yield _Probe(
+            problem=problem,
+            experts=min(experts.count, _EXPERTS),
+            activation=experts.activation,
+            biases="biases" in experts.features,
+            weight_on_input=experts.weight_on_input,
+        )
+
+
+@functools.cache
+def _fault(runner: Runner, probe: _Probe, device: jax.Device) -> str | None:
+    """What is wrong with the kernel, if anything."""
+    # Traces are per thread, so a new one computes even while the caller is inside `jit`.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(_compare, runner, probe, device).result()
+
+
+def _compare(runner: Runner, probe: _Probe, device: jax.Device) -> str | None:
+    forms = getattr(runner.backend, "probe_tokens", _TOKENS)
+    exact = dataclasses.replace(runner.context, dtype=np.dtype(np.float32))
+    reference = Runner(registry.get_backend(registry.FALLBACK), exact)
+    batches = [_inputs(probe, max(*forms, *_TOKENS), size) for size in probe.input_sizes]
+    with jax.default_device(device):
+        weights = _weights(probe)
+        answers = [_run(reference, probe, weights, x.astype(np.float32), *r) for x, *r in batches]
+        try:
+            weights = [repack(runner, projection) for projection in weights]
+            results = [
+                (_run(runner, probe, weights, *(a[:tokens] for a in batch)), expected)
+                for batch, expected in zip(batches, answers, strict=True)
+                for tokens in forms
+            ]
+        except Exception as error:  # Compilers and drivers raise many kinds.
+            return f"failed its first-use check with {summarize(error)}"
+    for result, expected in results:
+        difference = _worst_difference(result, expected)
+        if not difference <= probe.tolerance:
+            return (
+                f"failed its first-use check: at {len(result)} tokens it differs from xla "
+                f"by {difference:.2g}"
+            )
+    return None
+
+
+def summarize(error: Exception) -> str:
+    """Its type and the start of its message, which from a compiler can run to pages."""
+    cause = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {cause}"
+
+
+def _inputs(probe: _Probe, tokens: int, size: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Tokens, ids and weights. Any first few of them are a smaller batch with the same answers."""
+    rng = np.random.default_rng(0)
+    x = size * rng.standard_normal((tokens, probe.problem.projections[0].k), np.float32)
+    ids = rng.integers(probe.experts, size=(tokens, min(probe.experts, _TOP_K)), dtype=np.int32)
+    ids[2::7, -1] = probe.experts  # No expert.
+    weights = np.where(ids < probe.experts, rng.uniform(0.5, 1, ids.shape), 0)
+    return x.astype(probe.problem.dtype), ids, weights.astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _weights(probe: _Probe) -> list[PackedWeights]:
+    weights = [
+        random_weights(jax.random.key(seed), p.format, (probe.experts, p.k, p.n))
+        for seed, p in enumerate(probe.problem.projections)
+    ]
+    return [*weights[:-1], _with_a_column_per_code(weights[-1])]
+
+
+def _with_a_column_per_code(weights: PackedWeights) -> PackedWeights:
+    """Gives each magnitude of a small float its own outputs, where larger ones cannot hide it.
+
+    Of every three columns, the first holds one code, under random signs, and the second one scale.
+    """
+    format, arrays = weights.format, dict(weights.arrays)
+    turn, kind = np.divmod(np.arange(weights.n)[None, None], 3)
+    if format.element in ("e2m1", "e4m3"):
+        sign = 1 << (format.bits - 1)
+        magnitudes = (turn % (sign - (format.element == "e4m3"))).astype(np.uint8)  # Not NaN.
+        codes = unpack_fields(arrays["codes"], format.bits, weights.k)
+        codes = jnp.where(kind == 0, codes & sign | magnitudes, codes)
+        arrays["codes"] = pack_fields(codes, format.bits)
+    if format.scale == "e4m3":
+        arrays["scales"] = jnp.where(kind == 1, (1 + turn % 126).astype(np.uint8), arrays["scales"])
+    return dataclasses.replace(weights, arrays=arrays)
+
+
+def _run(runner: Runner, probe: _Probe, weights: list[PackedWeights], *inputs: Any) -> np.ndarray:
+    x, first = inputs[0], np.zeros((), np.int32)
+    if probe.activation is None:
+        bounds = np.minimum([0, 0, 37, 200, len(x)], len(x)).astype(np.int32)
+        y = multiply_groups(runner, x, weights[0], Groups(bounds, first), x.dtype)  # type: ignore[arg-type]
+        return np.asarray(y, np.float64)
+    fields: dict[str, Any] = {"gate": None}
+    for name, projection in zip(("down", "up", "gate"), weights[::-1], strict=False):
+        fields[name] = projection
+        if probe.biases:  # Only in the columns that single out no code.
+            bias = np.random.default_rng(len(fields)).standard_normal((probe.experts, projection.n))
+            fields[f"{name}_bias"] = (bias * (np.arange(projection.n) % 3 == 2)).astype(np.float32)
+    experts = Experts(
+        **fields,
+        first_expert=first,  # type: ignore[arg-type]
+        count=probe.experts,
+        activation=probe.activation,
+        weight_on_input=probe.weight_on_input,
+    )
+    return np.asarray(run_experts(runner, *inputs, experts), np.float64)
+
+
+def _worst_difference(result: np.ndarray, expected: np.ndarray) -> float:
+    """The largest rms difference of a row or a column, with each column scaled to an rms of 1."""
+    rms = np.sqrt(np.square(expected).mean(axis=0))
+    rms = np.maximum(rms, rms.min(initial=1, where=rms > 0))  # The column of the code 0.
+    squares = np.square((result - expected[: len(result)]) / rms)
+    # A mean over very few values would be too noisy for the tolerance.
+    means = [squares.sum(axis).max() / max(squares.shape[axis], 16) for axis in (0, 1)]
+    return float(np.sqrt(np.max(means)))
