@@ -19,8 +19,8 @@ import typer
 import jmoe
 from benchmarks import cpu_peers
 from jmoe.backends.cpu import BACKEND, library
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.shapes import shape_config
 from jmoe.conformance import reference
 from jmoe.formats.random import random_weights
 from jmoe.layers.config import projection_shapes

@@ -18,8 +18,8 @@ import typer
 
 import jmoe
 from benchmarks.cpu import TOKENS, Contender, Subject, ours, race
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.shapes import shape_config
 from jmoe.export.stablehlo import WEIGHTS
 
 #: A format, and the `block_size` of its node.

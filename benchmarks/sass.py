@@ -19,8 +19,8 @@ from flax import nnx
 import jmoe
 from jmoe import aot
 from jmoe.backends.targets import parse_target
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.shapes import shape_config
 
 WEIGHTS_PER_WGMMA = 8  # For each thread: 64 columns by 16 inputs, over 128 threads.
 

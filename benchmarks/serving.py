@@ -16,8 +16,8 @@ import numpy as np
 import typer
 
 from benchmarks.sglang_server import Server, write_checkpoint
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.shapes import shape_config
 
 ALONE = "sglang-jax alone, bf16"
 CONTENDERS = {ALONE: None, "jmoe, bf16": [], "jmoe, int4": ["--quantize", "int4"]}

@@ -16,8 +16,9 @@ import typer
 from flax import nnx
 
 import jmoe
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.shapes import ShapeOption, shape_config
+from jmoe.cli.options import ShapeOption
 
 
 def dense(layer: jmoe.MoE, x: jax.Array) -> jax.Array:

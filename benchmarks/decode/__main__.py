@@ -16,6 +16,7 @@ import typer
 from benchmarks.decode.contender import Contender
 from benchmarks.decode.questions import PROMPT_TOKENS, long_question, short_question
 from benchmarks.decode.startup import measure_startup
+from jmoe._text import size_text
 from jmoe.cli import console
 from jmoe.models import load_tokenizer
 
@@ -90,7 +91,7 @@ def print_report(report: dict[str, Any]) -> None:
             row["setting"],
             f"{row['tokens_per_second']:.1f}",
             f"{row['prompt_tokens_per_second']:.0f}",
-            console.size(row["peak_bytes"]),
+            size_text(row["peak_bytes"]),
         )
         for row in report["results"]
     ]

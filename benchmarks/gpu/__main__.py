@@ -15,7 +15,7 @@ from benchmarks.gpu.contenders import CONTENDERS
 from benchmarks.gpu.driver import Run
 from benchmarks.gpu.report import exit_status, print_report
 from benchmarks.gpu.results import Results, failure
-from jmoe.cli.shapes import SHAPES
+from jmoe.bench.shapes import SHAPES
 
 MOST_WORKERS = 16
 

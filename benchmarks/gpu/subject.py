@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jmoe
-from jmoe.cli.shapes import shape_config
+from jmoe.bench.shapes import shape_config
 from jmoe.formats.dequantize import dequantize
 from jmoe.formats.packed import PackedWeights, portable_nbytes
 from jmoe.formats.random import random_weights

@@ -6,8 +6,9 @@ import typer
 
 from jmoe.backends.selection import Selection
 from jmoe.backends.targets import KNOWN_TARGETS, attached_target, parse_target
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.shapes import FormatsOption, ShapeOption, canonical_formats, shape_config
+from jmoe.cli.options import FormatsOption, ShapeOption, canonical_formats
 from jmoe.layers.config import select
 
 

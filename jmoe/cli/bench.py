@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import typer
 
+from jmoe._text import size_text
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_device, attached_target
+from jmoe.bench.subjects import Subject, find_subject
+from jmoe.bench.timing import PROBE_TOKENS, Stopwatch
 from jmoe.cli import console
-from jmoe.cli.shapes import (
+from jmoe.cli.options import (
     TOKENS,
     BackendOption,
     FormatsOption,
@@ -19,8 +22,6 @@ from jmoe.cli.shapes import (
     TokensOption,
     canonical_formats,
 )
-from jmoe.cli.subjects import Subject, find_subject
-from jmoe.cli.timing import PROBE_TOKENS, Stopwatch
 from jmoe.layers.experts import ExpertSet
 
 
@@ -118,7 +119,7 @@ def _figure(value: float) -> str:
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "format": ("format", str),
     "backend": ("backend", str),
-    "size": ("bytes", console.size),
+    "size": ("bytes", size_text),
     "error": ("error", "{:.2%}".format),
     "tokens": ("tokens", str),
     "ms": ("seconds", lambda seconds: _figure(seconds * 1e3)),

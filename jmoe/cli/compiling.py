@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jmoe import aot
+from jmoe._text import size_text
 from jmoe.backends.protocol import Target
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.shapes import shape_config
 from jmoe.layers.config import select
 from jmoe.layers.moe import MoE
 
@@ -105,4 +106,4 @@ def compile_layers(
 
 
 def _size(nbytes: Any) -> str:
-    return "" if nbytes is None else console.size(nbytes)
+    return "" if nbytes is None else size_text(nbytes)

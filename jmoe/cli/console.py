@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 import typer
-from rich import box, filesize
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -54,11 +54,6 @@ def stream(piece: str) -> None:
 def note(text: str) -> None:
     """A line that is no part of the result."""
     stderr.print(printable(text), soft_wrap=True)
-
-
-def size(nbytes: int) -> str:
-    """Such as `56.6 MB`."""
-    return filesize.decimal(nbytes)
 
 
 class Bar:

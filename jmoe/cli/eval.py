@@ -7,13 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
+from jmoe._text import size_text
 from jmoe.backends.selection import requested_backends
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console, eval_plot
 from jmoe.cli.formats import layer_format
 from jmoe.cli.generate import DtypeOption, Precision
 from jmoe.cli.inspect import Model, Revision
-from jmoe.cli.shapes import BackendOption
+from jmoe.cli.options import BackendOption
 from jmoe.formats.spec import Format
 from jmoe.layers.config import LayerFormat, projection_formats
 from jmoe.models.generation import check_ids
@@ -146,8 +147,8 @@ def _print(report: dict[str, Any]) -> None:
         (
             row["format"],
             row["backend"],
-            console.size(row["bytes"]),
-            console.size(row["expert_bytes"]),
+            size_text(row["bytes"]),
+            size_text(row["expert_bytes"]),
             f"{row['perplexity']:.2f}",
             f"{row['kl']:.4f}",
             f"{row['top1_agreement']:.1%}",

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 import typer
 
+from jmoe._text import size_text
 from jmoe.backends.registry import FALLBACK, PROVEN
 from jmoe.checkpoints import load_layer
 from jmoe.cli import console
@@ -116,6 +117,6 @@ def export(
         return
     console.say(
         f"Wrote layer {layer} in {' and '.join(dict.fromkeys(report['formats'].values()))} to "
-        f"{out} ({console.size(sum(files.values()))}), {how}. "
+        f"{out} ({size_text(sum(files.values()))}), {how}. "
         f"It takes {dtype} [{tokens or 'tokens'}, {shapes.config.hidden_size}]."
     )

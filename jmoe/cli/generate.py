@@ -7,16 +7,17 @@ from typing import Annotated
 
 import typer
 
+from jmoe._text import size_text
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_target
+from jmoe.bench.subjects import free_memory
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.source import Hub
 from jmoe.checkpoints.summary import summarize
 from jmoe.cli import console
 from jmoe.cli.formats import layer_format
 from jmoe.cli.inspect import Model, Revision
-from jmoe.cli.shapes import BackendOption
-from jmoe.cli.subjects import free_memory
+from jmoe.cli.options import BackendOption
 from jmoe.formats.packed import portable_nbytes
 from jmoe.layers.config import LayerFormat, projection_formats, projection_shapes
 from jmoe.layers.moe import MoE
@@ -144,7 +145,7 @@ def _check_memory(checkpoint: Checkpoint, format: LayerFormat | None) -> None:
     experts = experts or summary.expert_bytes
     if (needed := experts + summary.other_bytes) > free:
         raise ValueError(
-            f"the weights of {checkpoint.source.name} need {console.size(needed)}, of which "
-            f"{console.size(experts)} are experts, and this device has {console.size(free)} free; "
+            f"the weights of {checkpoint.source.name} need {size_text(needed)}, of which "
+            f"{size_text(experts)} are experts, and this device has {size_text(free)} free; "
             "try a smaller format with --quantize"
         )

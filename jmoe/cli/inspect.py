@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from jmoe._config import load_config
+from jmoe._text import size_text
 from jmoe.backends.protocol import Target
 from jmoe.backends.targets import resolve_target
+from jmoe.bench.subjects import free_memory
 from jmoe.checkpoints.checkpoint import Checkpoint, format_layers
 from jmoe.checkpoints.summary import Summary, summarize
 from jmoe.cli import console
-from jmoe.cli.subjects import free_memory
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A checkpoint folder, or a Hugging Face Hub id.")
@@ -84,16 +85,16 @@ def inspect(
     )
     _print_groups(summary, resolved)
     console.say(
-        f"\n{console.size(needed)} per device: {console.size(summary.expert_bytes)} of routed "
+        f"\n{size_text(needed)} per device: {size_text(summary.expert_bytes)} of routed "
         f"experts{f' split {devices} ways' * (devices > 1)}, plus "
-        f"{console.size(summary.other_bytes)} of other weights."
+        f"{size_text(summary.other_bytes)} of other weights."
     )
     if capacity is None:
         console.say(f"The memory of {resolved} is unknown; give it with --memory.")
     else:
         verdict = "fits" if fits else "does not fit"
         console.say(
-            f"That {verdict} in {console.size(capacity)} ({whose}), not counting activations or "
+            f"That {verdict} in {size_text(capacity)} ({whose}), not counting activations or "
             "the KV cache."
         )
     for note in summary.notes:
@@ -125,7 +126,7 @@ def _print_groups(summary: Summary, target: Target) -> None:
                 describe(group.formats, ""),
                 describe(group.formats, "shared_"),
                 group.selection.backend,
-                console.size(group.expert_bytes),
+                size_text(group.expert_bytes),
             )
             for group in summary.groups
         ],

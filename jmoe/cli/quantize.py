@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from jmoe._text import size_text
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.write import Conversion
 from jmoe.cli import console
@@ -47,5 +48,5 @@ def quantize(
     else:
         console.say(
             f"Wrote {out} with experts in {' and '.join(dict.fromkeys(names.values()))}: "
-            f"{console.size(conversion.bytes_after)}, from {console.size(conversion.bytes_before)}."
+            f"{size_text(conversion.bytes_after)}, from {size_text(conversion.bytes_before)}."
         )

@@ -11,8 +11,10 @@ from jmoe import _checks
 from jmoe.backends import registry, tuning
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_device, attached_target
+from jmoe.bench.subjects import Subject, find_subject
+from jmoe.bench.tuner import Workload, search, unsettled
 from jmoe.cli import console
-from jmoe.cli.shapes import (
+from jmoe.cli.options import (
     TOKENS,
     BackendOption,
     FormatsOption,
@@ -20,8 +22,6 @@ from jmoe.cli.shapes import (
     TokensOption,
     canonical_formats,
 )
-from jmoe.cli.subjects import Subject, find_subject
-from jmoe.cli.tuner import Workload, search, unsettled
 
 
 def tune(

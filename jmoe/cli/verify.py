@@ -10,7 +10,7 @@ from jmoe.backends import registry
 from jmoe.backends.targets import attached_target, parse_target
 from jmoe.cli import console
 from jmoe.cli.compiling import compile_layers, keep_off_devices
-from jmoe.cli.shapes import (
+from jmoe.cli.options import (
     FormatsOption,
     ShapeOption,
     canonical_formats,

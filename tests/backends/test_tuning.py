@@ -16,7 +16,7 @@ import jmoe
 from jmoe._config import config_path
 from jmoe.backends import Context, registry, tuning
 from jmoe.backends.targets import attached_device, attached_target, parse_target
-from jmoe.cli import shapes, subjects, timing, tuner
+from jmoe.bench import shapes, subjects, timing, tuner
 from jmoe.cli.app import main
 from jmoe.ops import first_use
 

@@ -15,7 +15,8 @@ import jmoe
 from jmoe.backends import registry
 from jmoe.backends.targets import KNOWN_TARGETS, attached_target
 from jmoe.backends.xla import BACKEND as XLA
-from jmoe.cli import compiling, shapes, subjects, timing
+from jmoe.bench import shapes, subjects, timing
+from jmoe.cli import compiling
 from jmoe.cli.app import main
 
 

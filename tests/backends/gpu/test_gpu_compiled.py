@@ -10,7 +10,7 @@ import pytest
 
 import jmoe
 from benchmarks.sass import abstract_layer, compile_kernels
-from jmoe.cli.shapes import shape_config
+from jmoe.bench.shapes import shape_config
 from jmoe.conformance import FORMATS
 from jmoe.ops.batching import SCRATCH_LIMIT
 

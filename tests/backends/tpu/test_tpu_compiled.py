@@ -16,7 +16,7 @@ from flax import nnx
 import jmoe
 from jmoe.aot import compile_for
 from jmoe.backends.targets import parse_target
-from jmoe.cli.shapes import shape_config
+from jmoe.bench.shapes import shape_config
 from jmoe.conformance import FORMATS
 from jmoe.ops.batching import SCRATCH_LIMIT
 from pallas_kernels.tpu.chips import CHIPS

@@ -7,7 +7,7 @@ from flax import nnx
 
 import jmoe
 from jmoe.backends.targets import parse_target
-from jmoe.cli.shapes import shape_config
+from jmoe.bench.shapes import shape_config
 from jmoe.export.preparing import lowering_for
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jmoe._text import size_text
 from jmoe.backends.targets import attached_device
+from jmoe.bench.shapes import SHAPES, shape_config
+from jmoe.bench.timing import calls_per_batch
 from jmoe.checkpoints import load_layer
 from jmoe.checkpoints.checkpoint import Checkpoint
-from jmoe.cli import console
-from jmoe.cli.shapes import SHAPES, shape_config
-from jmoe.cli.timing import calls_per_batch
 from jmoe.formats.packed import portable_shapes
 from jmoe.formats.spec import parse_format
 from jmoe.layers.config import MoEConfig, projection_shapes
@@ -97,8 +97,8 @@ def _free_for_weights(hidden_size: int, counts: list[int]) -> int:
     needed, free = 20 * tokens * calls_per_batch(tokens) * hidden_size, free_memory()
     if needed > free / 2:
         raise ValueError(
-            f"--tokens is {tokens}, which needs about {console.size(needed)}: more than half of "
-            f"the device's {console.size(free)} of free memory"
+            f"--tokens is {tokens}, which needs about {size_text(needed)}: more than half of "
+            f"the device's {size_text(free)} of free memory"
         )
     return free - needed
 
@@ -141,8 +141,8 @@ def _fit(config: MoEConfig, formats: list[str], free: int) -> MoEConfig:
     while (needed := _needed(config, expert_bytes(config, largest), copies=2)) > free:
         if (experts := config.num_experts) // 2 < fewest:
             raise ValueError(
-                f"even {experts} experts of this shape need {console.size(needed)} in {largest}, "
-                f"and the device has {console.size(free)} free for them"
+                f"even {experts} experts of this shape need {size_text(needed)} in {largest}, "
+                f"and the device has {size_text(free)} free for them"
             )
         config = dataclasses.replace(config, num_experts=experts // 2)
     return config
@@ -161,7 +161,7 @@ class RandomSubject:
         if self.config != config:
             self.notes.append(
                 f"only {self.config.num_experts} of the model's {config.num_experts} experts are "
-                f"used, to fit in {console.size(free)} of free memory"
+                f"used, to fit in {size_text(free)} of free memory"
             )
         distinct = np.clip(DISTINCT_WEIGHTS // (expert_bytes(config, "f32") // 4), 1, 8)
         few = dataclasses.replace(
@@ -209,8 +209,8 @@ class CheckpointSubject:
         size = max(expert_bytes(checkpoint.config, format) for format in held)
         if (needed := _needed(checkpoint.config, size, copies=3)) > free:
             raise ValueError(
-                f"layer {layer} of {model} needs about {console.size(needed)}, and the device has "
-                f"{console.size(free)} free; a built-in shape is cut down to fit"
+                f"layer {layer} of {model} needs about {size_text(needed)}, and the device has "
+                f"{size_text(free)} free; a built-in shape is cut down to fit"
             )
         loaded = load_layer(model, layer=layer, backend="xla")
         self._loaded, self.config = loaded.portable(), loaded.config

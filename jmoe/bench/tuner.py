@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends import tuning
-from jmoe.cli.timing import MIN_SECONDS, calls_per_batch, uncached
+from jmoe.bench.timing import MIN_SECONDS, calls_per_batch, uncached
 from jmoe.layers.forward import Layer, Routes, forward
 from jmoe.layers.moe import MoE
 from jmoe.ops.first_use import TOLERANCES, summarize

@@ -1,15 +1,12 @@
-"""The layers of well-known models, from `configs/models.toml`, and options that several take."""
+"""Options that several commands take."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from jmoe._config import load_config
-from jmoe.activation import Activation
 from jmoe.formats.spec import parse_format
-from jmoe.layers.config import MoEConfig, SharedExpert
-from jmoe.routing import GroupLimit, Routing
 
 SHAPES = tuple(load_config("models"))
 TOKENS = (1, 16, 512)
@@ -32,24 +29,6 @@ FormatsOption = Annotated[
     typer.Option("--quantize", metavar="F ...", help="Formats, such as fp8, nvfp4 or int4-g128."),
 ]
 ShapeOption = Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(SHAPES)}.")]
-
-_RECORDS = {
-    "activation": Activation,
-    "routing": Routing,
-    "group_limit": GroupLimit,
-    "shared_expert": SharedExpert,
-}
-
-
-def shape_config(name: str) -> MoEConfig:
-    if name.lower() not in SHAPES:
-        raise ValueError(f"shape is {name!r}; it should be one of {', '.join(SHAPES)}")
-    return _record(MoEConfig, load_config("models")[name.lower()])
-
-
-def _record(kind: type, table: dict[str, Any]) -> Any:
-    nested = {key: _record(_RECORDS[key], table[key]) for key in table.keys() & _RECORDS.keys()}
-    return kind(**table | nested)
 
 
 def canonical_formats(names: Sequence[str]) -> list[str]:

@@ -1,0 +1,1 @@
+"""Times and tunes layers, for `jmoe bench` and `jmoe tune`. Nothing here prints."""
