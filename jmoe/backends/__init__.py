@@ -1,33 +1,41 @@
 """The backend interface, and the choice between backends."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-# It adds to the key of every `jit` cache: done any later, the caller's functions would trace again.
-from jmoe.backends import tuning  # noqa: F401
-from jmoe.backends.protocol import Backend, Context, Experts, Groups, Problem, Projection, Target
-from jmoe.backends.registry import register_backend
-from jmoe.backends.selection import Selection
-from jmoe.formats.packed import PackedWeights
+from jmoe._lazy import lazy_exports
 
-__all__ = [
-    "Backend",
-    "Context",
-    "Experts",
-    "Groups",
-    "PackedWeights",
-    "Problem",
-    "Projection",
-    "Selection",
-    "Target",
-    "check_backend",
-    "register_backend",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "check_backend":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # The suite drives whole layers, which import this package: it loads when it is asked for.
-    from jmoe.conformance import check_backend
-
-    return check_backend
+# As in `jmoe/__init__.py`, these names are for users, and jmoe itself takes each from its module.
+# So this list may offer the conformance suite, which drives whole layers, without depending on it.
+if TYPE_CHECKING:
+    from jmoe.backends import tuning as tuning
+    from jmoe.backends.protocol import Backend as Backend
+    from jmoe.backends.protocol import Context as Context
+    from jmoe.backends.protocol import Experts as Experts
+    from jmoe.backends.protocol import Groups as Groups
+    from jmoe.backends.protocol import Problem as Problem
+    from jmoe.backends.protocol import Projection as Projection
+    from jmoe.backends.protocol import Target as Target
+    from jmoe.backends.registry import register_backend as register_backend
+    from jmoe.backends.selection import Selection as Selection
+    from jmoe.conformance.suite import Result as Result
+    from jmoe.conformance.suite import check_backend as check_backend
+    from jmoe.formats.packed import PackedWeights as PackedWeights
+else:
+    __getattr__, __dir__, __all__ = lazy_exports(
+        __name__,
+        {
+            "jmoe.backends.protocol": [
+                "Backend",
+                "Context",
+                "Experts",
+                "Groups",
+                "Problem",
+                "Projection",
+                "Target",
+            ],
+            "jmoe.backends.registry": ["register_backend"],
+            "jmoe.backends.selection": ["Selection"],
+            "jmoe.conformance.suite": ["Result", "check_backend"],
+            "jmoe.formats.packed": ["PackedWeights"],
+        },
+    )

@@ -30,10 +30,10 @@ class _Trial:
     offered: dict[str, list[str]]
 
 
-# Its value is part of the key of JAX's trace caches, and a trial equals only itself. So a trial
-# traces everything anew, and no other caller, or thread, ever gets one of its traces.
-# Creating it changes that key once, which is why this module is imported along with jmoe.
-_trial = jax.make_user_context()
+# The context's value is part of the key of JAX's trace caches, and a trial equals only itself. So a
+# trial traces everything anew, and no other caller, or thread, ever gets one of its traces.
+# Creating the context changes that key, and all jitted functions trace again: only `trying` does.
+_trial = None
 
 
 def choose(key: str, candidates: Sequence[Candidate], context: Context) -> Candidate:
@@ -43,7 +43,7 @@ def choose(key: str, candidates: Sequence[Candidate], context: Context) -> Candi
     while tracing. A key may depend on an earlier choice.
     """
     named = {str(candidate): candidate for candidate in candidates}
-    if trial := _trial.value:
+    if _trial is not None and (trial := _trial.value):
         trial.offered.setdefault(key, list(named))
         winners = [trial.picks.get(key)]
     elif context.interpret or context.target != target_of(device := attached_device()):
@@ -60,6 +60,9 @@ def trying(picks: Mapping[str, str]) -> Iterator[dict[str, list[str]]]:
 
     Yields each key that is asked about, in order, with the names of its candidates.
     """
+    global _trial
+    if _trial is None:
+        _trial = jax.make_user_context()
     trial = _Trial(picks, {})
     with _trial(trial):
         yield trial.offered

@@ -27,5 +27,5 @@ def shape_config(name: str) -> MoEConfig:
 
 
 def _record(kind: type[Record], table: dict) -> Record:
-    nested = {key: _record(_RECORDS[key], table[key]) for key in table.keys() & _RECORDS.keys()}
-    return kind(**table | nested)
+    inner = table.keys() & _RECORDS.keys()
+    return kind(**table | {key: _record(_RECORDS[key], table[key]) for key in inner})

@@ -1,7 +1,6 @@
 """The commands, and what happens around every one of them."""
 
 import gc
-import importlib.metadata
 import os
 import re
 import signal
@@ -12,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from jmoe import __version__
 from jmoe.cli import console
 from jmoe.cli.backends import backends
 from jmoe.cli.bench import bench
@@ -44,7 +44,7 @@ for command in COMMANDS:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        console.say(f"jmoe {importlib.metadata.version('jmoe')}")
+        console.say(f"jmoe {__version__}")
         raise typer.Exit
 
 

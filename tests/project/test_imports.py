@@ -7,35 +7,60 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-# A module may import from its own level and from those before it.
-LEVELS = [
-    ["pallas_kernels"],
-    ["jmoe._text"],
-    ["jmoe._checks", "jmoe._compat", "jmoe._config", "jmoe.activation", "jmoe.routing"],
-    ["jmoe._files", "jmoe.formats"],
+# A module may import from its own layer and from those before it. A new folder needs a place here.
+LAYERS = [
+    ["jmoe._config", "jmoe._lazy", "jmoe._text"],
+    ["jmoe._checks", "jmoe._compat", "jmoe._files", "jmoe.activation", "jmoe.routing"],
+    ["jmoe.formats", "pallas_kernels"],
     ["jmoe.backends"],
     ["jmoe.ops"],
     ["jmoe.layers"],
     ["jmoe.checkpoints"],
-    ["jmoe"],
+    ["jmoe.aot", "jmoe.conformance", "jmoe.export", "jmoe.linen", "jmoe.models", "jmoe.serving"],
+    ["jmoe.bench"],
+    ["jmoe.cli", "jmoe.__main__"],
 ]
-ON_REQUEST = {("jmoe.backends", "jmoe.conformance")}
+# These two files are only lists of names for users, which load on use. They come after all that
+# they offer, so nothing that they offer can take a name from them.
+PUBLIC_LISTS = ("jmoe", "jmoe.backends")
 
 
-def level(module):
-    matches = [
-        (len(package), index)
-        for index, packages in enumerate(LEVELS)
+def layer(module):
+    """Where a module of this project stands in LAYERS."""
+    if module in PUBLIC_LISTS:
+        return len(LAYERS) - 1
+    (index,) = (
+        index
+        for index, packages in enumerate(LAYERS)
         for package in packages
         if f"{module}.".startswith(f"{package}.")
-    ]
-    return max(matches)[1] if matches else None
+    )
+    return index
+
+
+def is_module(name):
+    path = ROOT.joinpath(*name.split("."))
+    return path.stem in {entry.stem for entry in path.parent.glob("*")}
+
+
+def our_imports():
+    """Each importing module, and the module of this project that it takes something from."""
+    return {
+        (module, name if is_module(name) else source)
+        for module, source, name in imports()
+        if source.split(".")[0] in ("jmoe", "pallas_kernels")
+    }
+
+
+def modules():
+    for path in [*ROOT.glob("jmoe/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        yield module, ast.parse(path.read_text(encoding="utf-8"))
 
 
 def imports():
-    for path in [*ROOT.glob("jmoe/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]:
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for module, tree in modules():
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 yield from ((module, alias.name, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -44,12 +69,24 @@ def imports():
 
 
 def test_imports_point_one_way():
-    ours = [(module, source, name) for module, source, name in imports() if level(name) is not None]
+    ours = our_imports()
     assert len(ours) > 100
-    upward = {(module, source) for module, source, name in ours if level(name) > level(module)}
-    assert upward == ON_REQUEST
-    for module, _, name in ours:
-        assert not name.startswith("pallas_kernels") or level(module) not in (1, 2), module
+    assert {(module, source) for module, source in ours if layer(source) > layer(module)} == set()
+
+
+def test_kernels_never_import_jmoe():
+    sources = {source for module, source in our_imports() if module.startswith("pallas_kernels")}
+    assert {source.split(".")[0] for source in sources} == {"pallas_kernels"}
+
+
+def test_only_the_commands_print():
+    printers = {
+        module
+        for module, tree in modules()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name) and node.id == "print"
+    }
+    assert printers == {"jmoe.cli.console"}
 
 
 def test_private_jax_names_stay_in_the_compat_modules():
