@@ -5,33 +5,39 @@ kept from the forward pass but its arguments, and an expert with no rows is neve
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jmoe._math import ceil_div, round_up
+from jmoe.backends.formula import apply_expert
 from jmoe.backends.protocol import Backend, Context, Experts, Groups
 from jmoe.backends.selection import PORTABLE_LAYOUT
-from jmoe.backends.xla.forms import count_up_to
 from jmoe.backends.xla.portable import window
+from jmoe.backends.xla.walk import ids_of_rows, walk_tiles
 from jmoe.formats.dequantize import dequantize
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.rows import round_rows
 
-#: Projections and biases by name, each with a first axis of experts.
-Stacks = Mapping[str, PackedWeights | jax.Array]
-#: Float32 `(rows [m, K], routing weights [m, 1], one expert's arrays)` to `[m, N]`.
-Apply = Callable[[jax.Array, jax.Array, dict[str, jax.Array]], jax.Array]
-
-_PROJECTIONS = ("gate", "up", "down")
+#: A projection or a bias, with a first axis of experts.
+Parameter = PackedWeights | jax.Array
+#: Any pytree of those.
+Parameters = TypeVar("Parameters")
+#: `[T, H]` tokens, their `[T, k]` expert ids and their `[T, k]` routing weights.
+Tokens = tuple[jax.Array, jax.Array, jax.Array]
+#: The cotangents so far: of the tokens, of their routing weights, and of some parameters by place.
+_Sums = tuple[jax.Array, jax.Array, dict[int, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Backward:
-    """Takes `((rows, dy), shared)` to the cotangents of `(rows, shared)`; None stands for zero.
+    """Its operations take `((rows, dy), common)` to the cotangents of `(rows, common)`.
+
+    `rows` and `common` are as in `ops.runner`. A cotangent of None stands for zero.
 
     Attributes:
         shards: The ids were drawn from this many times the experts that are here.
@@ -41,107 +47,110 @@ class Backward:
     context: Context
     shards: int = 1
 
-    def learns(self, shared: Any) -> bool:
-        """Whether any of the weights or biases in `shared` gets a gradient."""
-        stacks = jax.tree.leaves(shared, is_leaf=lambda node: isinstance(node, PackedWeights))
-        return any(map(self._is_plain, stacks))
+    def learns(self, common: object) -> bool:
+        """Whether any of the weights or biases in this pytree gets a gradient."""
+        return any(map(self._is_plain, jax.tree.leaves(common, is_leaf=_is_packed)))
 
-    def multiply_groups(self, rows: Any, shared: tuple[PackedWeights, Groups]) -> Any:
-        (x, dy), (weights, groups) = rows, shared
-        count = len(groups.bounds) - 1
-        passed = count_up_to(groups.bounds, jnp.arange(x.shape[0], dtype=jnp.int32))
-        ids = jnp.where(passed > 0, passed - 1, count)[:, None]
-
-        def apply(rows: jax.Array, _: jax.Array, expert: dict[str, jax.Array]) -> jax.Array:
-            return self._dot(self._rounded(rows), expert["w"])
-
-        tokens = x, ids, jnp.ones(ids.shape, jnp.float32)
-        dx, _, stacks = self._walk(apply, tokens, dy, {"w": weights}, groups.first_expert, count)
-        return dx, (stacks["w"], None)
-
-    def run_experts(self, rows: Any, experts: Experts) -> Any:
-        tokens, dy = rows
-
-        def apply(rows: jax.Array, weight: jax.Array, expert: dict[str, jax.Array]) -> jax.Array:
-            def project(name: str, rows: jax.Array, share: jax.Array | int = 1) -> jax.Array:
-                y, bias = self._dot(share * self._rounded(rows), expert[name]), f"{name}_bias"
-                return y + share * expert[bias][None] if bias in expert else y
-
-            rows, share = (rows * weight, 1) if experts.weight_on_input else (rows, weight)
-            gate = project("gate", rows) if "gate" in expert else None
-            # With the weight on the rows that enter it, down's product is not needed again.
-            return project("down", experts.activation(gate, project("up", rows)), share)
-
-        names = (*_PROJECTIONS, *(f"{name}_bias" for name in _PROJECTIONS))
-        stacks = {name: value for name in names if (value := getattr(experts, name)) is not None}
-        dx, dweights, stacks = self._walk(
-            apply, tokens, dy, stacks, experts.first_expert, experts.count
+    def multiply_groups(
+        self, rows: tuple[jax.Array, jax.Array], common: tuple[PackedWeights, Groups]
+    ) -> tuple[jax.Array, tuple[PackedWeights | None, None]]:
+        (x, dy), (weights, groups) = rows, common
+        ids = ids_of_rows(groups, x.shape[0])
+        dx, _, dmatrices = self._pull_back(
+            lambda matrix, rows, _: self._dot(self._rounded(rows), matrix),  # type: ignore[arg-type]
+            (x, ids, jnp.ones(ids.shape, jnp.float32)),
+            dy,
+            weights,
+            groups.first_expert,
+            len(groups.bounds) - 1,
         )
-        return (dx, None, dweights), dataclasses.replace(experts, first_expert=None, **stacks)  # type: ignore[arg-type]
+        return dx, (dmatrices, None)
 
-    def _walk(
-        self,
-        apply: Apply,
-        tokens: tuple[jax.Array, jax.Array, jax.Array],
-        dy: jax.Array,
-        stacks: Stacks,
-        first: jax.Array,
-        count: int,
-    ) -> tuple[jax.Array, jax.Array, dict[str, Any]]:
-        """Pulls `dy` back through the sum of `apply` over each token's experts.
-
-        It takes the pairs in the order of their experts, and stops at those that have none.
-        """
-        x, ids, weights = tokens
-        height = self._height(ids.size, count)
-        padded = jnp.pad(ids.ravel(), (0, height), constant_values=count)
-        sorted_ids, order = lax.sort((padded, jnp.arange(padded.size, dtype=jnp.int32)))
-        plain = {name: _array(stack) for name, stack in stacks.items() if self._is_plain(stack)}
-
-        def step(carry: Any) -> Any:
-            start, dx, dweights, sums = carry
-            # Already sorted, but XLA:CPU may run a loop that has no sort in it on a single thread.
-            groups = lax.sort(window(sorted_ids, start, shape=(height,)))
-            group, own = groups[0], groups == groups[0]
-            # The rest of the tile reads zeros, and its results are dropped.
-            pairs = jnp.where(own, window(order, start, shape=(height,)), ids.size)
-            owners = lax.div(pairs, np.int32(ids.shape[1]))
-            expert = {name: self._expanded(stack, first + group) for name, stack in stacks.items()}
-            _, pull = jax.vjp(apply, _take(x, owners), _take(weights.reshape(-1, 1), pairs), expert)
-            drows, dweight, dexpert = pull(_take(dy, owners))
-            return (
-                start + own.sum(dtype=jnp.int32),
-                dx.at[owners].add(drows, mode="drop"),
-                dweights.at[pairs].set(dweight[:, 0], mode="drop"),
-                {name: _add_at(total, group, dexpert[name]) for name, total in sums.items()},
+    def run_experts(
+        self, rows: tuple[Tokens, jax.Array], experts: Experts
+    ) -> tuple[tuple[jax.Array, None, jax.Array], Experts]:
+        def apply(expert: Experts, rows: jax.Array, weights: jax.Array) -> jax.Array:
+            return apply_expert(
+                expert,
+                rows,
+                weights,
+                multiply=self._dot,
+                select=lambda bias: bias[None],
+                round_inputs=self._rounded,
+                round_hidden=self._rounded,
+                weigh_hidden=True,
             )
 
-        zeros = {name: jnp.zeros((count, *a.shape[1:]), jnp.float32) for name, a in plain.items()}
-        start = jnp.int32(0), jnp.zeros(x.shape, jnp.float32), jnp.zeros(ids.size, jnp.float32)
-        _, dx, dweights, sums = lax.while_loop(
-            lambda carry: sorted_ids[carry[0]] < count, step, (*start, zeros)
+        parameters = dataclasses.replace(experts, first_expert=None)  # type: ignore[arg-type]
+        dx, dweights, dexperts = self._pull_back(
+            apply, *rows, parameters, experts.first_expert, experts.count
         )
-        cotangents = dict.fromkeys(stacks) | {
-            name: _cotangent(stacks[name], total, first) for name, total in sums.items()
+        return (dx, None, dweights), dexperts
+
+    def _pull_back(
+        self,
+        apply: Callable[[Parameters, jax.Array, jax.Array], jax.Array],
+        tokens: Tokens,
+        dy: jax.Array,
+        parameters: Parameters,
+        first: jax.Array,
+        count: int,
+    ) -> tuple[jax.Array, jax.Array, Parameters]:
+        """The cotangents of the tokens, their routing weights and `parameters`.
+
+        Each token's result is the sum over its experts of `apply(expert, rows, weights)`, which
+        takes one expert's `parameters`, `[m, K]` and `[m, 1]`, all as float32 arrays.
+        """
+        x, ids, weights = tokens
+        leaves, structure = jax.tree.flatten(parameters, is_leaf=_is_packed)
+
+        def step(sums: _Sums, pairs: jax.Array, groups: jax.Array) -> tuple[_Sums, jax.Array]:
+            dx, dweights, totals = sums
+            group, own = groups[0], groups == groups[0]
+            # The rest of the tile reads zeros, and its results are dropped.
+            pairs = jnp.where(own, pairs, ids.size)
+            owners = lax.div(pairs, np.int32(ids.shape[1]))
+            expert = jax.tree.map(
+                lambda leaf: self._expanded(leaf, first + group), parameters, is_leaf=_is_packed
+            )
+            _, pull = jax.vjp(apply, expert, _take(x, owners), _take(weights.reshape(-1, 1), pairs))
+            dexpert, drows, dweight = pull(_take(dy, owners))
+            parts = jax.tree.leaves(dexpert)
+            dx = dx.at[owners].add(drows, mode="drop")
+            dweights = dweights.at[pairs].set(dweight[:, 0], mode="drop")
+            totals = {place: _add_at(total, group, parts[place]) for place, total in totals.items()}
+            return (dx, dweights, totals), own
+
+        totals = {
+            place: jnp.zeros((count, *_array(leaf).shape[1:]), jnp.float32)
+            for place, leaf in enumerate(leaves)
+            if self._is_plain(leaf)
         }
-        return dx.astype(x.dtype), dweights.reshape(ids.shape), cotangents
+        zeros = jnp.zeros(x.shape, jnp.float32), jnp.zeros(ids.size, jnp.float32), totals
+        dx, dweights, totals = walk_tiles(ids, count, self._height(ids.size, count), step, zeros)
+        cotangents = [
+            _cotangent(leaf, totals[place], first) if place in totals else None
+            for place, leaf in enumerate(leaves)
+        ]
+        dparameters = jax.tree.unflatten(structure, cotangents)
+        return dx.astype(x.dtype), dweights.reshape(ids.shape), dparameters
 
     def _height(self, pairs: int, count: int) -> int:
         """An expert's last tile is half empty, but each tile expands the whole expert again."""
         if jax.export.is_symbolic_dim(pairs):
             return 128
         tiles, most = (2, 512) if self.context.target.platform == "cpu" else (1, 4096)
-        return min(8 * -(-pairs // (8 * tiles * count * self.shards)), most)
+        return min(round_up(ceil_div(pairs, tiles * count * self.shards), 8), most)
 
-    def _is_plain(self, stack: PackedWeights | jax.Array) -> bool:
+    def _is_plain(self, parameter: Parameter) -> bool:
         """Whether these are floats of logical shape. Anything packed is frozen."""
-        if isinstance(stack, PackedWeights):
-            return self.backend.layout == PORTABLE_LAYOUT and not stack.format.is_quantized
-        return jnp.issubdtype(stack.dtype, jnp.floating)
+        if isinstance(parameter, PackedWeights):
+            return self.backend.layout == PORTABLE_LAYOUT and not parameter.format.is_quantized
+        return jnp.issubdtype(parameter.dtype, jnp.floating)
 
-    def _expanded(self, stack: PackedWeights | jax.Array, expert: jax.Array) -> jax.Array:
+    def _expanded(self, parameter: Parameter, expert: jax.Array) -> jax.Array:
         """One expert's matrix or bias, in float32."""
-        one = jax.tree.map(lambda array: window(array, expert, shape=(1, *array.shape[1:])), stack)
+        one = jax.tree.map(lambda a: window(a, expert, shape=(1, *a.shape[1:])), parameter)
         if not isinstance(one, PackedWeights):
             return one[0].astype(jnp.float32)
         portable = dataclasses.replace(one, arrays=self.backend.unpack(one, self.context.target))
@@ -163,8 +172,12 @@ def straight_through(exact: jax.Array, rounded: jax.Array) -> jax.Array:
     return lax.stop_gradient(rounded) + (exact - lax.stop_gradient(exact))
 
 
-def _array(stack: PackedWeights | jax.Array) -> jax.Array:
-    return stack.arrays["codes"] if isinstance(stack, PackedWeights) else stack
+def _is_packed(node: object) -> bool:
+    return isinstance(node, PackedWeights)
+
+
+def _array(parameter: Parameter) -> jax.Array:
+    return parameter.arrays["codes"] if isinstance(parameter, PackedWeights) else parameter
 
 
 def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -176,12 +189,12 @@ def _add_at(total: jax.Array, index: jax.Array, part: jax.Array) -> jax.Array:
     return lax.dynamic_update_index_in_dim(total, before + part, index, 0)
 
 
-def _cotangent(stack: PackedWeights | jax.Array, total: jax.Array, first: jax.Array) -> Any:
-    """`total`, which is for the experts from `first` on, in the shape and type of `stack`."""
-    array = _array(stack)
+def _cotangent(parameter: Parameter, total: jax.Array, first: jax.Array) -> Parameter:
+    """`total`, which is for the experts from `first` on, in the shape and type of `parameter`."""
+    array = _array(parameter)
     total = total.astype(array.dtype)
     if len(total) < len(array):
         # As a scatter, XLA merges this with the sum over a stack's layers, and makes no zeros.
         numbers = lax.ScatterDimensionNumbers(tuple(range(total.ndim)), (), (0,))
         total = lax.scatter_add(jnp.zeros_like(array), first[None], total, numbers)
-    return jax.tree.map(lambda _: total, stack)
+    return jax.tree.map(lambda _: total, parameter)

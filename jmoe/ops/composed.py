@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe.backends.formula import apply_expert
 from jmoe.backends.protocol import Backend, Context, Experts, Groups
 from jmoe.formats.packed import PackedWeights
 
@@ -23,25 +24,21 @@ def run_composed(
     sizes = jnp.zeros(experts.count + 1, jnp.int32).at[sorted_ids + 1].add(1, mode="drop")
     groups = Groups(jnp.cumsum(sizes, dtype=jnp.int32), experts.first_expert)
 
-    def project(rows: jax.Array, weights: PackedWeights, bias: jax.Array | None) -> jax.Array:
-        out = backend.grouped_matmul(rows, weights, groups, np.dtype(np.float32), context)
-        if bias is None:
-            return out
-        return out + bias.at[experts.first_expert + sorted_ids].get(mode="clip").astype(out.dtype)
+    def multiply(rows: jax.Array, weights: PackedWeights) -> jax.Array:
+        return backend.grouped_matmul(rows, weights, groups, np.dtype(np.float32), context)
 
-    rows = x[order // top_k]
-    if experts.weight_on_input:
-        rows = rows.astype(jnp.float32) * expert_weights.reshape(-1, 1)[order]
-    if not context.activations:  # FP8 codes are rounded from `x` itself.
-        rows = rows.astype(context.dtype)
-    gate = None if experts.gate is None else project(rows, experts.gate, experts.gate_bias)
-    hidden = experts.activation(gate, project(rows, experts.up, experts.up_bias))
-    out = project(hidden.astype(context.dtype), experts.down, experts.down_bias)
-
+    out = apply_expert(
+        experts,
+        x[order // top_k],
+        expert_weights.reshape(-1, 1)[order],
+        multiply=multiply,
+        select=lambda bias: bias.at[experts.first_expert + sorted_ids].get(mode="clip"),
+        # A backend that quantizes its rows starts from `x` itself.
+        round_inputs=lambda rows: rows if context.activations else rows.astype(context.dtype),
+        round_hidden=lambda hidden: hidden.astype(context.dtype),
+    )
     places = jnp.zeros_like(order).at[order].set(slots, unique_indices=True)
     out = out[places.reshape(tokens, top_k)]
-    if not experts.weight_on_input:
-        out *= expert_weights[..., None]
     # Slots with no expert sort past the last group, where a backend may leave anything.
     return jnp.where((expert_ids < experts.count)[..., None], out, 0).sum(axis=1)
 

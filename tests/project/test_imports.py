@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 # A module may import from its own layer and from those before it. A new folder needs a place here.
 LAYERS = [
-    ["jmoe._config", "jmoe._lazy", "jmoe._text"],
+    ["jmoe._config", "jmoe._lazy", "jmoe._math", "jmoe._text"],
     ["jmoe._checks", "jmoe._compat", "jmoe._files", "jmoe.activation", "jmoe.routing"],
     ["jmoe.formats", "pallas_kernels"],
     ["jmoe.backends"],

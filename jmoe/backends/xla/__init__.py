@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe.backends.formula import apply_expert
 from jmoe.backends.protocol import Context, Experts, Groups, Problem, Target
-from jmoe.backends.xla.forms import Work, choose_form, count_up_to
+from jmoe.backends.xla.forms import Work, choose_form
 from jmoe.backends.xla.matmul import Product, project
 from jmoe.backends.xla.portable import of_expert
+from jmoe.backends.xla.walk import ids_of_rows
 from jmoe.formats.elements import SCALE_DTYPES
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.rows import round_rows
@@ -64,24 +66,22 @@ class XlaBackend:
     ) -> jax.Array:
         """`[T, H]` to float32 `[T, H]`. Each tile of rows goes through its whole expert at once."""
 
+        def round_hidden(hidden: jax.Array) -> jax.Array:
+            if context.activations:  # Kernels store it in `dtype` before they quantize it.
+                hidden = jax.lax.reduce_precision(hidden, 8, jnp.finfo(context.dtype).nmant)
+            return _as_activations(hidden, context)
+
         def apply(pairs: jax.Array, group: jax.Array, product: Product) -> jax.Array:
             expert = experts.first_expert + group
-
-            def linear(x: jax.Array, weights: PackedWeights, bias: jax.Array | None) -> jax.Array:
-                y = project(x, weights, expert, product)
-                return y if bias is None else y + of_expert(bias, expert).astype(y.dtype)[None]
-
-            rows = _rows(x, pairs // expert_ids.shape[1])
-            weight = _rows(expert_weights.reshape(-1, 1), pairs)
-            if experts.weight_on_input:
-                rows = rows.astype(jnp.float32) * weight
-            rows = _as_activations(rows, context)
-            gate = linear(rows, experts.gate, experts.gate_bias) if experts.gate else None
-            hidden = experts.activation(gate, linear(rows, experts.up, experts.up_bias))
-            if context.activations:
-                hidden = jax.lax.reduce_precision(hidden, 8, jnp.finfo(context.dtype).nmant)
-            y = linear(_as_activations(hidden, context), experts.down, experts.down_bias)
-            return y if experts.weight_on_input else y * weight
+            return apply_expert(
+                experts,
+                _rows(x, pairs // expert_ids.shape[1]),
+                _rows(expert_weights.reshape(-1, 1), pairs),
+                multiply=lambda rows, weights: project(rows, weights, expert, product),
+                select=lambda bias: of_expert(bias, expert)[None],
+                round_inputs=lambda rows: _as_activations(rows, context),
+                round_hidden=round_hidden,
+            )
 
         work = Work(
             ids=expert_ids,
@@ -110,15 +110,13 @@ def project_groups(
 
     Only `project` reads the arrays of `weights`.
     """
-    count = len(groups.bounds) - 1
-    passed = count_up_to(groups.bounds, jnp.arange(x.shape[0], dtype=jnp.int32))
-    ids = jnp.where(passed > 0, passed - 1, count)
 
     def apply(rows: jax.Array, group: jax.Array, product: Product) -> jax.Array:
         inputs = _as_activations(_rows(x, rows), context)
         return project(inputs, weights, groups.first_expert + group, product)
 
-    work = Work(ids=ids[:, None], groups=count, apply=apply, projections=(weights,))
+    ids, count = ids_of_rows(groups, x.shape[0]), len(groups.bounds) - 1
+    work = Work(ids=ids, groups=count, apply=apply, projections=(weights,))
     return choose_form(work, context)(work, context)
 
 

@@ -7,7 +7,7 @@ range of tokens, under `lax.cond`, and XLA drops all but one when it compiles fo
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
+from jmoe._math import ceil_div, round_up
 from jmoe.backends.protocol import Context, Target
 from jmoe.backends.xla.matmul import Product, can_stream, expanded_product, streamed_product
-from jmoe.backends.xla.portable import window
+from jmoe.backends.xla.walk import count_up_to, sort_pairs, walk_tiles
 from jmoe.formats.packed import PackedWeights
 
 # Up to this many rows an expert, streaming its codes once for each row beats expanding them.
@@ -55,7 +56,7 @@ class Work:
 
     @property
     def mean_rows(self) -> int:
-        return -(-self.ids.size // self.groups)
+        return ceil_div(self.ids.size, self.groups)
 
     @property
     def is_symbolic(self) -> bool:
@@ -128,7 +129,7 @@ def decode(work: Work, context: Context) -> jax.Array:
         return groups < work.groups, jax.vmap(one_pair)(pairs, groups)
 
     if work.is_symbolic or steps > 1:
-        return _walk(work, batch, step)
+        return _sum_tiles(work, batch, step)
     done, rows = step(jnp.arange(batch, dtype=jnp.int32), work.ids.ravel())
     return jnp.where(done[:, None], rows, 0).reshape(*work.ids.shape, work.width).sum(axis=1)
 
@@ -138,8 +139,8 @@ def prefill(work: Work, context: Context, unit: int | None = None) -> jax.Array:
 
     Each tile is computed at the lowest of four heights, multiples of `unit`, that holds its rows.
     """
-    unit = unit or min(_round_up(-(-work.mean_rows // 2), 8), 128)
-    tallest = 4 * unit if work.is_symbolic else min(4 * unit, _round_up(work.ids.size, unit))
+    unit = unit or min(round_up(ceil_div(work.mean_rows, 2), 8), 128)
+    tallest = 4 * unit if work.is_symbolic else min(4 * unit, round_up(work.ids.size, unit))
     heights = range(unit if work.matrix_size >= SMALL_MATRIX else tallest, tallest + 1, unit)
     product = functools.partial(
         expanded_product, dtype=_dot_dtype(context), panel_size=CPU_PANEL, on_cpu=True
@@ -153,31 +154,25 @@ def prefill(work: Work, context: Context, unit: int | None = None) -> jax.Array:
         branches = [functools.partial(at_height, height) for height in heights]
         return done, lax.switch((done.sum() - 1) // unit, branches, pairs, groups[0])
 
-    return _walk(work, tallest, step)
+    return _sum_tiles(work, tallest, step)
 
 
-def _walk(
-    work: Work, size: int, step: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+def _sum_tiles(
+    work: Work, height: int, step: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 ) -> jax.Array:
-    """Goes through the pairs in the order of their groups, and stops at those that have none.
+    """Adds up each token's rows. `step` takes the next `[height]` pairs and their groups.
 
-    `step` gets the next `size` pairs and their groups. It returns a mask of the first few, which
-    it has done, and `size` rows.
+    It returns a mask of the first few pairs, which it has done, and `[height, width]` rows.
     """
     tokens, top_k = work.ids.shape
-    groups, pairs = _sort(work, padding=size)
 
-    def add(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        start, y = carry
-        next_pairs = window(pairs, start, shape=(size,))
-        # Already sorted, but XLA:CPU may run a loop that has no sort in it on a single thread.
-        next_groups = lax.sort(window(groups, start, shape=(size,)))
-        done, rows = step(next_pairs, next_groups)
-        owners = jnp.where(done, lax.div(next_pairs, np.int32(top_k)), tokens)
-        return start + done.sum(dtype=jnp.int32), y.at[owners].add(rows, mode="drop")
+    def add(y: jax.Array, pairs: jax.Array, groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+        done, rows = step(pairs, groups)
+        owners = jnp.where(done, lax.div(pairs, np.int32(top_k)), tokens)
+        return y.at[owners].add(rows, mode="drop"), done
 
-    start = jnp.int32(0), jnp.zeros((tokens, work.width), jnp.float32)
-    return lax.while_loop(lambda carry: groups[carry[0]] < work.groups, add, start)[1]
+    zeros = jnp.zeros((tokens, work.width), jnp.float32)
+    return walk_tiles(work.ids, work.groups, height, add, zeros)
 
 
 def batched(work: Work, context: Context, height: int | None = None) -> jax.Array:
@@ -187,7 +182,7 @@ def batched(work: Work, context: Context, height: int | None = None) -> jax.Arra
     on the order of atomic additions.
     """
     total = work.ids.size
-    height = height or (1 if work.mean_rows == 1 else min(_round_up(work.mean_rows, 8), 512))
+    height = height or (1 if work.mean_rows == 1 else min(round_up(work.mean_rows, 8), 512))
     # Only the last tile of a group is partly filled.
     spare = (work.groups if work.is_symbolic else min(work.groups, total)) * (height - 1)
     batch = min(max(ACCELERATOR_PANEL // work.matrix_size, 1), 8 if work.is_symbolic else 16)
@@ -213,7 +208,7 @@ def _tiles(work: Work, count: int, height: int) -> tuple[jax.Array, jax.Array]:
 
     A place that no pair fills holds the number of pairs.
     """
-    ids, order = _sort(work)
+    ids, order = sort_pairs(work.ids, work.groups)
     bounds = count_up_to(ids, jnp.arange(-1, work.groups, dtype=jnp.int32))
     tiles = lax.div(jnp.diff(bounds) + (height - 1), np.int32(height))
     ends = jnp.cumsum(tiles, dtype=jnp.int32)
@@ -225,18 +220,6 @@ def _tiles(work: Work, count: int, height: int) -> tuple[jax.Array, jax.Array]:
     return jnp.where(ranks < bounds[1:][groups][:, None], pairs, work.ids.size), groups
 
 
-def count_up_to(values: jax.Array, limits: jax.Array) -> jax.Array:
-    """How many of the sorted `values` are at most each limit, in one fused pass."""
-    # `searchsorted` with `compare_all`, which takes no symbolic length.
-    return jax.vmap(lambda value: value <= limits)(values).sum(axis=0, dtype=jnp.int32)
-
-
-def _sort(work: Work, padding: int = 0) -> Sequence[jax.Array]:
-    """The groups of all pairs in rising order, and those pairs; then `padding` with no group."""
-    groups = jnp.pad(work.ids.ravel(), (0, padding), constant_values=work.groups)
-    return lax.sort((groups, jnp.arange(groups.size, dtype=jnp.int32)))
-
-
 def _dot_dtype(context: Context) -> np.dtype:
     """An FP8 code times its float32 scale is no bfloat16, and would be rounded a second time."""
     return np.dtype(np.float32) if context.activations else context.dtype
@@ -244,9 +227,5 @@ def _dot_dtype(context: Context) -> np.dtype:
 
 def _split(total: int, most: int) -> tuple[int, int]:
     """The fewest equal parts of at most `most` that cover `total`, and their size."""
-    parts = -(-total // most)
-    return parts, -(-total // parts)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    parts = ceil_div(total, most)
+    return parts, ceil_div(total, parts)
