@@ -83,12 +83,6 @@ def compute_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(name)
 
 
-def activation_format(name: str | None) -> str | None:
-    if name not in (None, "fp8"):
-        raise ValueError(f"activation_format is {name!r}; it should be 'fp8' or None")
-    return name
-
-
 def float_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
     array = any_array(name, value, batch=batch)
     if array.dtype.name not in FLOATS:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax._src.config import (
@@ -12,7 +12,10 @@ from jax._src.config import (
 )
 from jax._src.core import trace_state_clean
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
+
+Tree = TypeVar("Tree")
 
 
 def only_on(x: jax.Array, platform: str, message: str) -> jax.Array:
@@ -23,7 +26,9 @@ def only_on(x: jax.Array, platform: str, message: str) -> jax.Array:
     return _only_on_p.bind(x, platform=platform, message=message)
 
 
-def _lower_only_on(context: Any, x: Any, *, platform: str, message: str) -> list[Any]:
+def _lower_only_on(
+    context: mlir.LoweringRuleContext, x: ir.Value, *, platform: str, message: str
+) -> list[ir.Value]:
     for lowered_for in context.platforms or context.module_context.platforms:
         if lowered_for != platform:
             raise RuntimeError(message.replace("{platform}", lowered_for))
@@ -43,7 +48,7 @@ def is_tracing() -> bool:
     return not trace_state_clean()
 
 
-def varying_axes(x: Any) -> frozenset[str]:
+def varying_axes(x: jax.Array | jax.ShapeDtypeStruct) -> frozenset[str]:
     """The `shard_map` axes over which an array, or a result of `eval_shape`, varies."""
     kind = x.manual_axis_type if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x).mat
     return kind.varying if kind else frozenset()
@@ -55,22 +60,40 @@ def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def without_variance(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function that has no collectives, with `shard_map`'s `check_vma` off inside it.
+def vary_together(arrays: Tree) -> Tree:
+    """A pytree's arrays, each varying wherever any of them does.
+
+    Under `shard_map`, these casts transpose to the sums that repeated arguments need.
+    """
+    axes = _any_varying_axes(arrays)
+    return jax.tree.map(lambda array: vary(array, axes), arrays)
+
+
+def without_variance(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """A function that has no collectives, with `shard_map`'s `check_vma` off, to be called at once.
 
     Otherwise every kernel would have to declare, and every loop to match, the axes over which its
     values vary. The result varies wherever any argument does.
     """
-    if not _check_vma.value:
-        return function(*args)
-    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(args)))
-    args = jax.tree.map(_unvarying_p.bind, args)
-    with _check_vma(False):
-        result = function(*args)
-    return jax.tree.map(lambda array: vary(array, axes), result)
+
+    def unchecked(*arguments: object) -> Tree:
+        axes, arguments = _any_varying_axes(arguments), jax.tree.map(_unvarying_p.bind, arguments)
+        with _check_vma(False):
+            result = function(*arguments)
+        return jax.tree.map(lambda array: vary(array, axes), result)
+
+    return unchecked if _check_vma.value else function
 
 
-def _identity(name: str, abstract_eval: Callable[..., Any], lower: Callable[..., Any]) -> Primitive:
+def _any_varying_axes(arrays: object) -> frozenset[str]:
+    return frozenset().union(*map(varying_axes, jax.tree.leaves(arrays)))
+
+
+def _identity(
+    name: str,
+    abstract_eval: Callable[..., jax.core.ShapedArray],
+    lower: Callable[..., list[ir.Value]],
+) -> Primitive:
     """A primitive that leaves no trace in the compiled program."""
     primitive = Primitive(name)
     primitive.def_abstract_eval(abstract_eval)

@@ -69,7 +69,7 @@ class Projection:
 class Problem:
     """The grouped matmuls that one backend is to run, and the least precision they may use.
 
-    `activations` is `fp8` if each matmul's rows are first rounded by `formats.rows`.
+    `activations` names the format, such as `fp8`, to which each matmul's rows are first rounded.
     """
 
     projections: tuple[Projection, ...]

@@ -46,6 +46,16 @@ class Selection:
         return _table({**rows, "note": self.notes})
 
 
+def implementation_of(selection: Selection) -> Backend:
+    """The chosen backend itself."""
+    return selection._implementation
+
+
+def named_for(selection: Selection) -> Named | None:
+    """The backends that the caller named for this selection, if any."""
+    return selection._named
+
+
 def choose(
     problem: Problem,
     target: Target,

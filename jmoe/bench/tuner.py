@@ -14,7 +14,7 @@ from jmoe.backends import tuning
 from jmoe.bench.timing import MIN_SECONDS, calls_per_batch, uncached
 from jmoe.layers.forward import Layer, Routes, forward
 from jmoe.layers.moe import MoE
-from jmoe.ops.first_use import TOLERANCES, summarize
+from jmoe.ops.agreement import disagreement, summarize
 
 #: Candidates take turns for at least so many rounds.
 MIN_ROUNDS = 15
@@ -49,17 +49,6 @@ def _run_batch(layer: Layer, xs: jax.Array, routes: Routes, copies: jax.Array | 
     return jax.lax.map(lambda call: forward(layer, *call), (xs, routes, copies))
 
 
-@jax.jit
-def _worst_difference(ys: jax.Array, expected: jax.Array) -> jax.Array:
-    """The largest relative L2 difference of a row or a column. NaN if any value is."""
-    y = ys.reshape(-1, ys.shape[-1])[: len(expected)].astype(jnp.float32)
-    expected = expected.astype(jnp.float32)
-    squares = jnp.square(expected)
-    floor = squares.mean() / 100  # What is nearly zero is mostly rounding.
-    worst = [(jnp.square(y - expected).mean(a) / (squares.mean(a) + floor)).max() for a in (0, 1)]
-    return jnp.where(jnp.isfinite(ys).all(), jnp.sqrt(jnp.maximum(*worst)), jnp.nan)
-
-
 class Workload:
     """A batch of calls, each with its own tokens and routing.
 
@@ -77,9 +66,7 @@ class Workload:
         copies = None if isinstance(model, MoE) else jnp.arange(self._calls) % model.num_layers
         self._arguments = (model._bind(), xs, tuple(routes), copies)
         self._reference = reference
-        self._tolerance = TOLERANCES[jnp.dtype(layer.config.dtype).name]
-        if layer.config.activation_format:
-            self._tolerance = 0.1  # A last bit can move a hidden value's FP8 code by a whole step.
+        self._config = layer.config
 
     def choices(self, picks: Mapping[str, str]) -> Mapping[str, Sequence[str]]:
         """What the backend asks about, with these picks. Nothing is compiled."""
@@ -126,14 +113,14 @@ class Workload:
     def _check(
         self, offered: Mapping[str, Sequence[str]], compiled: Callable[[], jax.stages.Compiled]
     ) -> Program:
-        expected = self._expected
+        expected, config = self._expected, self._config
         try:
             run = partial(compiled(), *self._arguments)
-            difference = float(_worst_difference(run(), expected))
+            result = np.asarray(run()).reshape(-1, config.hidden_size)
         except Exception as error:
             return Program(offered=offered, fault=f"failed with {summarize(error)}")
-        if not difference <= self._tolerance:
-            return Program(offered=offered, fault=f"differs from xla by {difference:.2g}")
+        if fault := disagreement(result, expected, config.dtype, config.activation_format):
+            return Program(offered=offered, fault=fault)
         return Program(offered=offered, run=run)
 
 

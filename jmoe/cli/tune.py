@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from jmoe import _checks
 from jmoe.backends import registry, tuning
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_device, attached_target
@@ -22,6 +21,7 @@ from jmoe.cli.options import (
     TokensOption,
     canonical_formats,
 )
+from jmoe.formats.activation_formats import parse_activation_format
 
 
 def tune(
@@ -40,7 +40,7 @@ def tune(
 ) -> None:
     """Time a backend's tile choices on this device, and save the fastest."""
     asked, counts = canonical_formats(quantize or ()), list(dict.fromkeys(tokens or TOKENS))
-    _checks.activation_format(activation_format)
+    parse_activation_format(activation_format)
     requested_backends(backend)
     subject = find_subject(model, asked, counts, experts=experts)
     notes = list(subject.notes)

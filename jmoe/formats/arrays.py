@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.formats.elements import MINIFLOATS, SCALE_DTYPES
+from jmoe.formats.elements import CODE_DTYPES, MINIFLOATS, SCALE_DTYPES
 from jmoe.formats.packed import PackedWeights, pack_fields, portable_shapes
 from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
 from jmoe.formats.stacking import Arrays, check_stack_shape, is_traced, stack_experts
 
-_CODE_DTYPES = {"e2m1": jnp.float4_e2m1fn, "e4m3": jnp.float8_e4m3fn}
 _FORMATS_WITH = {
     "scales": "quantized formats",
     "zero_points": "integer formats with the suffix -asym",
@@ -85,7 +84,7 @@ def from_arrays(
     if format.is_integer:
         offset = _integer_offset(codes, arrays.get("zero_points"), format)
     else:
-        _check_floats("codes", codes, _CODE_DTYPES[format.element])
+        _check_floats("codes", codes, CODE_DTYPES[format.element])
     if format.zero_points:
         arrays["zero_points"] = (arrays["zero_points"].astype(np.int32) + offset).astype(np.uint8)
 

@@ -8,6 +8,7 @@ from jax import lax
 
 from jmoe.formats.spec import FLOAT_DTYPES, Format
 
+CODE_DTYPES = {"e2m1": jnp.float4_e2m1fn, "e4m3": jnp.float8_e4m3fn}
 SCALE_DTYPES = {**FLOAT_DTYPES, "e4m3": jnp.float8_e4m3fn, "e8m0": jnp.float8_e8m0fnu}
 
 

@@ -11,6 +11,7 @@ from jmoe.activation import Activation
 from jmoe.backends.protocol import Problem, Projection, Target
 from jmoe.backends.selection import BackendChoice, Selection, choose
 from jmoe.backends.targets import resolve_target
+from jmoe.formats.activation_formats import parse_activation_format
 from jmoe.formats.spec import Format, parse_format
 from jmoe.routing import Routing
 
@@ -74,7 +75,7 @@ class MoEConfig:
         _checks.check_type("activation", self.activation, Activation)
         _checks.check_type("shared_expert", self.shared_expert, SharedExpert, None)
         object.__setattr__(self, "dtype", _checks.compute_dtype(self.dtype))
-        _checks.activation_format(self.activation_format)
+        parse_activation_format(self.activation_format)
         if self.top_k > self.num_experts:
             raise ValueError(
                 f"top_k is {self.top_k}; it should be at most num_experts, {self.num_experts}"

@@ -10,20 +10,27 @@ from flax import nnx
 
 from jmoe.backends.protocol import Experts, Problem, Target
 from jmoe.backends.registry import FALLBACK
-from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
+from jmoe.backends.selection import (
+    PORTABLE_LAYOUT,
+    BackendChoice,
+    Selection,
+    choose_in_place,
+    implementation_of,
+)
 from jmoe.backends.targets import attached_target
 from jmoe.formats.quantize import quantize, scale_partner
 from jmoe.formats.rounding import Rounding, round_stack
 from jmoe.formats.spec import FAMILIES, Format
 from jmoe.layers.config import MoEConfig
 from jmoe.ops.backward import straight_through
-from jmoe.ops.dispatch import Runner
 from jmoe.ops.first_use import choose_checked
+from jmoe.ops.runner import Runner
 from jmoe.ops.weights import (
     QuantizedWeights,
     dequantize,
     problem_of,
     quantized_from,
+    repacked,
     wrap_floats,
 )
 
@@ -145,7 +152,7 @@ class ExpertSet(nnx.Module):
         """Float experts on a named backend: still trainable if it reads them in place."""
         prepared = self.prepare(config, self.target, backend, interpret=False)
         selection = prepared.selection(config)
-        if selection._implementation.layout != PORTABLE_LAYOUT:
+        if implementation_of(selection).layout != PORTABLE_LAYOUT:
             return prepared
         return self.holding(self.arrays(), selection)
 
@@ -183,7 +190,7 @@ class ExpertSet(nnx.Module):
     def _repacked(
         self, name: str, weights: QuantizedWeights, selection: Selection
     ) -> QuantizedWeights:
-        return weights._repacked(selection)
+        return repacked(weights, selection)
 
     def _count(self, config: MoEConfig) -> int:
         """How many experts one call to the backend chooses among."""

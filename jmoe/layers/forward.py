@@ -12,8 +12,8 @@ from jmoe.backends.protocol import Experts
 from jmoe.backends.registry import NATIVE
 from jmoe.formats.packed import PackedWeights
 from jmoe.layers.config import MoEConfig
-from jmoe.ops.batching import in_chunks
-from jmoe.ops.dispatch import Runner, clean_routes, clip_to_int32, run_experts
+from jmoe.ops.batching import chunked
+from jmoe.ops.runner import Runner, clean_routes, clip_to_int32, run_experts
 from jmoe.routing import route, router_logits
 
 Routes = tuple[jax.Array, jax.Array]
@@ -83,16 +83,18 @@ def run_layer(
     """
     config = layer.config
 
-    def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:
+    def chunk(batch: tuple[jax.Array, Routes | None, jax.Array | None], start: object) -> jax.Array:
+        tokens, routes, real = batch
+
         def unless_padding(array: jax.Array, other: int) -> jax.Array:
-            return array if real is None else jnp.where(take(real), array, other)
+            return array if real is None else jnp.where(real, array, other)
 
         # NaN in padding would reach the router's gradient, as zero times NaN.
-        rows = unless_padding(_checks.at_most_float32(take(tokens)), 0)
+        rows = unless_padding(_checks.at_most_float32(tokens), 0)
         if routes is None:
             ids, weights = choose_experts(config, layer.routing, rows)
         else:
-            ids, weights = map(take, routes)
+            ids, weights = routes
         if routes is not None or config.routing.function:
             ids, weights = clean_routes(ids, weights, config.num_experts)
         ids, weights = unless_padding(ids, config.num_experts), unless_padding(weights, 0)
@@ -104,7 +106,8 @@ def run_layer(
         return y.astype(dtype)
 
     top_k = config.top_k if routes is None else routes[0].shape[1]
-    return in_chunks(chunk, tokens.shape[0], copies * _scratch_bytes(layer, top_k))
+    in_chunks = chunked(chunk, tokens.shape[0], copies * _scratch_bytes(layer, top_k))
+    return in_chunks((tokens, routes, real))
 
 
 def choose_experts(config: MoEConfig, routing: dict[str, jax.Array], x: jax.Array) -> Routes:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jmoe import _checks
 from jmoe.backends.protocol import Target
-from jmoe.backends.selection import BackendChoice, Selection, parse_choice
+from jmoe.backends.selection import BackendChoice, Selection, named_for, parse_choice
 from jmoe.backends.targets import parse_target
 from jmoe.formats.rounding import Rounding
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
@@ -190,7 +190,7 @@ class LayerState(nnx.Module):
 
     def _backend(self, backend: BackendChoice) -> BackendChoice:
         before = self.experts.fixed_selection
-        return before._named if backend is None and before else parse_choice(backend)
+        return named_for(before) if backend is None and before else parse_choice(backend)
 
     @property
     def _parts(self) -> Parts:

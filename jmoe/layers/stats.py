@@ -11,7 +11,7 @@ from jmoe import _checks
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.forward import logits_of, routing_at
 from jmoe.ops import eager
-from jmoe.ops.dispatch import clip_to_int32
+from jmoe.ops.runner import clip_to_int32
 from jmoe.routing import route
 
 #: Over some tokens: their number, and their sums of choices `[E]`, probabilities `[E]` and z loss.

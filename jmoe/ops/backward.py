@@ -19,9 +19,9 @@ from jmoe.backends.protocol import Backend, Context, Experts, Groups
 from jmoe.backends.selection import PORTABLE_LAYOUT
 from jmoe.backends.xla.portable import window
 from jmoe.backends.xla.walk import ids_of_rows, walk_tiles
+from jmoe.formats.activation_formats import round_rows
 from jmoe.formats.dequantize import dequantize
 from jmoe.formats.packed import PackedWeights
-from jmoe.formats.rows import round_rows
 
 #: A projection or a bias, with a first axis of experts.
 Parameter = PackedWeights | jax.Array
@@ -159,7 +159,7 @@ class Backward:
     def _rounded(self, rows: jax.Array) -> jax.Array:
         if not self.context.activations:
             return rows
-        return straight_through(rows, round_rows(lax.stop_gradient(rows)))
+        return straight_through(rows, round_rows(lax.stop_gradient(rows), self.context.activations))
 
     def _dot(self, rows: jax.Array, matrix: jax.Array) -> jax.Array:
         """By default that is bfloat16 on a TPU and TF32 on a GPU, accumulated in float32."""

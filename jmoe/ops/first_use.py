@@ -24,14 +24,12 @@ from jmoe.backends.selection import BackendChoice, Selection, choose, describe
 from jmoe.backends.targets import attached_device, target_of
 from jmoe.formats.packed import PackedWeights, pack_fields, unpack_fields
 from jmoe.formats.random import random_weights
-from jmoe.ops.dispatch import Runner, multiply_groups, repack, run_experts
+from jmoe.ops.agreement import disagreement, summarize
+from jmoe.ops.runner import Runner, multiply_groups, repack, run_experts
 
 _EXPERTS = 4
 _TOP_K = 2
 _TOKENS = (1, 512)  # A decode form and a prefill form, unless a backend gives `probe_tokens`.
-TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-4}  # For the worst row or column, not the mean.
-# A last-bit difference in a hidden row can move its FP8 code by a whole step, of about 9%.
-_ROUNDED_LAYER_TOLERANCE = 0.15
 _LARGEST_INPUTS = 1e4  # A limit such as 1e30 stands for none, and reaching it would overflow.
 
 _suspended = contextvars.ContextVar("suspended", default=False)
@@ -56,12 +54,6 @@ class _Probe:
     activation: Activation | None = None
     biases: bool = False
     weight_on_input: bool = False
-
-    @property
-    def tolerance(self) -> float:
-        if self.activation and self.problem.activations:
-            return _ROUNDED_LAYER_TOLERANCE
-        return TOLERANCES[self.problem.dtype.name]
 
     @property
     def input_sizes(self) -> tuple[float, ...]:
@@ -112,7 +104,7 @@ def choose_checked(
 
 
 def _probes(problem: Problem, experts: Experts | None) -> Iterator[_Probe]:
-    """The form that will run; with FP8 activations, which blur that, also each format's matmul."""
+    """The form that will run; with quantized rows, which blur that, also each format's matmul."""
     if experts is None or problem.activations:
         for projection in {p.format: p for p in problem.projections}.values():
             yield _Probe(problem=dataclasses.replace(problem, projections=(projection,)))
@@ -151,20 +143,11 @@ def _compare(runner: Runner, probe: _Probe, device: jax.Device) -> str | None:
             ]
         except Exception as error:  # Compilers and drivers raise many kinds.
             return f"failed its first-use check with {summarize(error)}"
+    hidden_format = probe.problem.activations if probe.activation else None
     for result, expected in results:
-        difference = _worst_difference(result, expected)
-        if not difference <= probe.tolerance:
-            return (
-                f"failed its first-use check: at {len(result)} tokens it differs from xla "
-                f"by {difference:.2g}"
-            )
+        if fault := disagreement(result, expected, probe.problem.dtype, hidden_format):
+            return f"failed its first-use check: at {len(result)} tokens it {fault}"
     return None
-
-
-def summarize(error: Exception) -> str:
-    """Its type and the start of its message, which from a compiler can run to pages."""
-    cause = str(error).strip().partition("\n")[0][:300]
-    return f"{type(error).__name__}: {cause}"
 
 
 def _inputs(probe: _Probe, tokens: int, size: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -204,7 +187,9 @@ def _with_a_column_per_code(weights: PackedWeights) -> PackedWeights:
     return dataclasses.replace(weights, arrays=arrays)
 
 
-def _run(runner: Runner, probe: _Probe, weights: list[PackedWeights], *inputs: Any) -> np.ndarray:
+def _run(
+    runner: Runner, probe: _Probe, weights: list[PackedWeights], *inputs: np.ndarray
+) -> np.ndarray:
     x, first = inputs[0], np.zeros((), np.int32)
     if probe.activation is None:
         bounds = np.minimum([0, 0, 37, 200, len(x)], len(x)).astype(np.int32)
@@ -224,13 +209,3 @@ def _run(runner: Runner, probe: _Probe, weights: list[PackedWeights], *inputs: A
         weight_on_input=probe.weight_on_input,
     )
     return np.asarray(run_experts(runner, *inputs, experts), np.float64)
-
-
-def _worst_difference(result: np.ndarray, expected: np.ndarray) -> float:
-    """The largest rms difference of a row or a column, with each column scaled to an rms of 1."""
-    rms = np.sqrt(np.square(expected).mean(axis=0))
-    rms = np.maximum(rms, rms.min(initial=1, where=rms > 0))  # The column of the code 0.
-    squares = np.square((result - expected[: len(result)]) / rms)
-    # A mean over very few values would be too noisy for the tolerance.
-    means = [squares.sum(axis).max() / max(squares.shape[axis], 16) for axis in (0, 1)]
-    return float(np.sqrt(np.max(means)))

@@ -20,6 +20,7 @@ from jmoe.backends.selection import (
     choose_in_place,
     describe,
     name_of,
+    named_for,
     parse_choice,
     reasons_against,
     requested_backends,
@@ -28,7 +29,7 @@ from jmoe.backends.targets import attached_target
 from jmoe.formats.gradients import tie
 from jmoe.formats.packed import PackedWeights
 from jmoe.ops import eager
-from jmoe.ops.dispatch import Runner, clip_to_int32, multiply_groups
+from jmoe.ops.runner import Runner, clip_to_int32, multiply_groups
 from jmoe.ops.unpacking import on_xla
 from jmoe.ops.weights import QuantizedWeights, as_weights, problem_of
 
@@ -140,7 +141,7 @@ def _as_prepared(selection: Selection, problem: Problem, backend: BackendChoice)
         )
     else:
         return runner
-    for named in (requested_backends(backend), selection._named):
+    for named in (requested_backends(backend), named_for(selection)):
         if named and FALLBACK not in map(name_of, named):
             raise ValueError(obstacle)
     if runner.backend.layout == PORTABLE_LAYOUT:

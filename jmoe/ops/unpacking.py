@@ -12,7 +12,7 @@ from jmoe.backends.xla import XlaBackend, project_groups
 from jmoe.backends.xla.matmul import Product, project
 from jmoe.backends.xla.portable import window
 from jmoe.formats.packed import PackedWeights
-from jmoe.ops.dispatch import Runner
+from jmoe.ops.runner import Runner
 
 
 class _Unpacking:

@@ -10,8 +10,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
 from jmoe.backends.protocol import Problem, Projection, Target
-from jmoe.backends.selection import PORTABLE_LAYOUT, BackendChoice, Selection, choose_in_place
+from jmoe.backends.selection import (
+    PORTABLE_LAYOUT,
+    BackendChoice,
+    Selection,
+    choose_in_place,
+    implementation_of,
+    named_for,
+)
 from jmoe.backends.targets import attached_target, resolve_target
+from jmoe.formats.activation_formats import parse_activation_format
 from jmoe.formats.arrays import from_arrays
 from jmoe.formats.dequantize import dequantize as dequantize_packed
 from jmoe.formats.gradients import tie, tripwire
@@ -20,8 +28,8 @@ from jmoe.formats.quantize import quantize as quantize_packed
 from jmoe.formats.spec import FAMILIES, FLOAT_DTYPES
 from jmoe.formats.stacking import is_traced
 from jmoe.ops.backward import straight_through
-from jmoe.ops.dispatch import Runner, repack
 from jmoe.ops.first_use import choose_checked
+from jmoe.ops.runner import Runner, repack
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -100,10 +108,10 @@ class QuantizedWeights:
             activation_format: Likewise.
         """
         if backend is None and self.prepared_for:
-            backend = self.prepared_for._named
+            backend = named_for(self.prepared_for)
         problem = problem_of([self.packed], dtype, activation_format)
         interpret = _checks.flag("interpret", interpret)
-        return self._repacked(choose_checked(problem, resolve_target(target), backend, interpret))
+        return repacked(self, choose_checked(problem, resolve_target(target), backend, interpret))
 
     def portable(self) -> "QuantizedWeights":
         """The same weights in the portable layout, bit for bit."""
@@ -112,26 +120,18 @@ class QuantizedWeights:
         packed = repack(_runner(self.prepared_for), self.packed, undo=True)
         return QuantizedWeights(packed, tripwire=self.tripwire)
 
-    def _repacked(self, selection: Selection) -> "QuantizedWeights":
-        before = self.prepared_for
-        if before and _runner(before) == _runner(selection):
-            packed = self.packed
-        else:
-            packed = repack(_runner(selection), self.portable().packed)
-        return QuantizedWeights(packed, selection, tripwire=self.tripwire)
-
     @property
-    def _layout(self) -> str:
-        """Names the layout. A backend may pack differently for each target."""
-        selection = self.prepared_for
-        if selection is None or selection._implementation.layout == PORTABLE_LAYOUT:
+    def layout(self) -> str:
+        """The name of the arrays' layout: `portable-v1`, or a backend's own and its target."""
+        if self.prepared_for is None:
             return PORTABLE_LAYOUT
-        return f"{selection._implementation.layout}-for-{selection.target}"
+        name = implementation_of(self.prepared_for).layout
+        return name if name == PORTABLE_LAYOUT else f"{name}-for-{self.prepared_for.target}"
 
     def __repr__(self) -> str:
         arrays = self.packed.arrays.values()
         shape = list(self.shape) if all(getattr(a, "shape", ()) for a in arrays) else None
-        return f"QuantizedWeights({self.format}, shape={shape}, layout={self._layout})"
+        return f"QuantizedWeights({self.format}, shape={shape}, layout={self.layout})"
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         packed, names = self.packed, tuple(sorted(self.packed.arrays))
@@ -140,7 +140,7 @@ class QuantizedWeights:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, static = self.tree_flatten()
-        prefix = f"{self.format}_{self._layout}_"
+        prefix = f"{self.format}_{self.layout}_"
         keys = [jax.tree_util.DictKey(prefix + name) for name in static[0]]
         return list(zip(keys, leaves, strict=True)), static
 
@@ -148,6 +148,16 @@ class QuantizedWeights:
     def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "QuantizedWeights":
         names, format, k, n, selection = static
         return cls(PackedWeights(dict(zip(names, leaves, strict=True)), format, k, n), selection)
+
+
+def repacked(weights: QuantizedWeights, selection: Selection) -> QuantizedWeights:
+    """`weights` in the layout of the selected backend, which is not checked again."""
+    before = weights.prepared_for
+    if before and _runner(before) == _runner(selection):
+        packed = weights.packed
+    else:
+        packed = repack(_runner(selection), weights.portable().packed)
+    return QuantizedWeights(packed, selection, tripwire=weights.tripwire)
 
 
 def quantize(weights: ArrayLike, format: str, *, method: str = "search") -> QuantizedWeights:
@@ -219,10 +229,9 @@ def problem_of(
 ) -> Problem:
     """What a backend must be able to do in order to multiply by these."""
     shapes = tuple(Projection(format=w.format, k=w.k, n=w.n) for w in projections)
+    parse_activation_format(activation_format)
     return Problem(
-        projections=shapes,
-        dtype=_checks.compute_dtype(dtype),
-        activations=_checks.activation_format(activation_format),
+        projections=shapes, dtype=_checks.compute_dtype(dtype), activations=activation_format
     )
 
 

@@ -169,10 +169,10 @@ def test_symbolic_forms_on_a_cpu_under_skew(target, sizes):
 
 def test_a_symbolic_batch_runs_in_chunks_under_the_scratch_limit():
     def sizes(x):
-        def chunk(take, start):
-            return jnp.stack([take(x), jnp.full_like(take(x), take(x).shape[0])], axis=1)
+        def chunk(x, start):
+            return jnp.stack([x, jnp.full_like(x, x.shape[0])], axis=1)
 
-        return batching.in_chunks(chunk, x.shape[0], batching.SCRATCH_LIMIT // 10)
+        return batching.chunked(chunk, x.shape[0], batching.SCRATCH_LIMIT // 10)(x)
 
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows"), np.int32)
     program = jax.export.export(jax.jit(sizes))(rows)

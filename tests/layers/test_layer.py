@@ -22,7 +22,7 @@ from layer_support import (
 
 import jmoe
 from jmoe import Activation, MoE, Routing
-from jmoe.ops.dispatch import clean_routes
+from jmoe.ops.runner import clean_routes
 
 X = normal(1, 5, H)
 MIRROR = Mirror(platforms=("*",))

@@ -10,7 +10,7 @@ import jmoe
 from jmoe.backends import check_backend
 from jmoe.conformance import reference
 from jmoe.conformance.activation_cases import rounded
-from jmoe.formats.rows import round_rows
+from jmoe.formats.activation_formats import round_rows
 
 X = normal(1, 5, H)
 CASES = ["features/fp8_activations", "features/layer_with_fp8_activations"]
@@ -19,7 +19,7 @@ CASES = ["features/fp8_activations", "features/layer_with_fp8_activations"]
 def test_every_code_is_kept_and_every_tie_goes_to_even():
     grid = reference.VALUES["e4m3"][:127]
     x = np.float32([[448, *grid], [-448, 0, *-(grid[1:] + grid[:-1]) / 2]])
-    y = jax.jit(round_rows)(x)
+    y = jax.jit(round_rows, static_argnums=1)(x, "fp8")
     np.testing.assert_array_equal(y, rounded(x))
     np.testing.assert_array_equal(y[0], x[0])
     assert set(-np.asarray(y[1])) == set(grid[::2])

@@ -19,7 +19,8 @@ class HopperBackend(GpuBackend):
     def objections(self, problem: Problem, target: Target) -> Iterator[str]:
         if target.compute_capability != (9, 0):
             yield f"wgmma needs compute capability 9.0; {target} has another"
-        for format in dict.fromkeys(p.format for p in problem.projections if problem.activations):
+        with_fp8 = problem.projections if problem.activations == "fp8" else ()
+        for format in dict.fromkeys(p.format for p in with_fp8):
             if format.element != "e4m3" or not (format.block_k is None or has_block_scales(format)):
                 yield f"fp8 activations need fp8, fp8-channel or fp8-tensor weights, not {format}"
         yield from super().objections(problem, target)
@@ -28,7 +29,7 @@ class HopperBackend(GpuBackend):
         from pallas_kernels.gpu.hopper import Hopper
         from pallas_kernels.gpu.hopper_fp8 import HopperFp8
 
-        return HopperFp8() if context.activations else Hopper()
+        return HopperFp8() if context.activations == "fp8" else Hopper()
 
 
 BACKEND = HopperBackend()

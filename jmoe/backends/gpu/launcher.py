@@ -12,8 +12,8 @@ from jmoe.backends import tuning
 from jmoe.backends.gpu import packing
 from jmoe.backends.protocol import Context
 from jmoe.backends.targets import attached_device, target_of
+from jmoe.formats.activation_formats import ACTIVATION_FORMATS
 from jmoe.formats.packed import PackedWeights
-from jmoe.formats.rows import quantize_rows
 from pallas_kernels.gpu import layout, schedule, tiling
 
 if TYPE_CHECKING:
@@ -77,12 +77,12 @@ class Launcher:
                 encoding=encoding,
                 factors=weights.arrays.get("factors", weights.arrays.get("expert_scales")),
                 bias=None if bias is None else packing.pad_columns(bias),
-                block_scales=weights.arrays.get("block_scales") if context.activations else None,
+                block_scales=weights.arrays.get("block_scales") if matmul.fp8_rows else None,
             )
             for weights, encoding, bias in zip(projections, matmul.encodings, biases, strict=True)
         ]
-        if context.activations:
-            codes, x_scales = quantize_rows(x)
+        if matmul.fp8_rows:
+            codes, x_scales = ACTIVATION_FORMATS["fp8"].quantize(x)
             x = layout.order_inputs(codes)
         else:
             x, x_scales = x.astype(jnp.bfloat16), None
@@ -118,7 +118,7 @@ class Launcher:
             depth=depth,
             width=width,
             groups=min(self.rows, self.groups),
-            fp8_rows=self.context.activations is not None,
+            fp8_rows=self.context.activations == "fp8",
         )
 
     def _key(self, kernels: Sequence[Projections]) -> str:

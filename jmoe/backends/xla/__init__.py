@@ -12,9 +12,9 @@ from jmoe.backends.xla.forms import Work, choose_form
 from jmoe.backends.xla.matmul import Product, project
 from jmoe.backends.xla.portable import of_expert
 from jmoe.backends.xla.walk import ids_of_rows
+from jmoe.formats.activation_formats import ACTIVATION_FORMATS, round_rows
 from jmoe.formats.elements import SCALE_DTYPES
 from jmoe.formats.packed import PackedWeights
-from jmoe.formats.rows import round_rows
 from jmoe.formats.spec import ELEMENT_BITS
 
 
@@ -26,7 +26,8 @@ class XlaBackend:
     priority = 0
     layout = "portable-v1"
     features = frozenset(
-        ["bfloat16 arithmetic", "float32 arithmetic", "fp8 activations"]
+        ["bfloat16 arithmetic", "float32 arithmetic"]
+        + [f"{name} activations" for name in ACTIVATION_FORMATS]
         + ["zero points", "expert scales", "input permutations"]
         + [f"{element} elements" for element in ELEMENT_BITS]
         + [f"{scale} scales" for scale in SCALE_DTYPES]
@@ -69,7 +70,7 @@ class XlaBackend:
         def round_hidden(hidden: jax.Array) -> jax.Array:
             if context.activations:  # Kernels store it in `dtype` before they quantize it.
                 hidden = jax.lax.reduce_precision(hidden, 8, jnp.finfo(context.dtype).nmant)
-            return _as_activations(hidden, context)
+            return round_rows(hidden, context.activations)
 
         def apply(pairs: jax.Array, group: jax.Array, product: Product) -> jax.Array:
             expert = experts.first_expert + group
@@ -79,7 +80,7 @@ class XlaBackend:
                 _rows(expert_weights.reshape(-1, 1), pairs),
                 multiply=lambda rows, weights: project(rows, weights, expert, product),
                 select=lambda bias: of_expert(bias, expert)[None],
-                round_inputs=lambda rows: _as_activations(rows, context),
+                round_inputs=lambda rows: round_rows(rows, context.activations),
                 round_hidden=round_hidden,
             )
 
@@ -112,7 +113,7 @@ def project_groups(
     """
 
     def apply(rows: jax.Array, group: jax.Array, product: Product) -> jax.Array:
-        inputs = _as_activations(_rows(x, rows), context)
+        inputs = round_rows(_rows(x, rows), context.activations)
         return project(inputs, weights, groups.first_expert + group, product)
 
     ids, count = ids_of_rows(groups, x.shape[0]), len(groups.bounds) - 1
@@ -122,10 +123,6 @@ def project_groups(
 
 def _rows(array: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.take(array, rows, axis=0, mode="clip")
-
-
-def _as_activations(rows: jax.Array, context: Context) -> jax.Array:
-    return round_rows(rows) if context.activations else rows
 
 
 BACKEND = XlaBackend()

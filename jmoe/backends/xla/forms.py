@@ -221,7 +221,7 @@ def _tiles(work: Work, count: int, height: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _dot_dtype(context: Context) -> np.dtype:
-    """An FP8 code times its float32 scale is no bfloat16, and would be rounded a second time."""
+    """A quantized row's code times its float32 scale is no bfloat16, and would be rounded again."""
     return np.dtype(np.float32) if context.activations else context.dtype
 
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe.formats.activation_formats import parse_activation_format
 from jmoe.formats.packed import PackedWeights, pack_fields, unpack_fields
-from jmoe.formats.rows import BLOCK
 from jmoe.formats.spec import Format
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.sharding.axes import MeshAxes, Names
@@ -84,10 +84,12 @@ class Cut:
         shards, axis = axes.size(axes.tensor), axes.describe(axes.tensor)
         if width % shards:
             raise ValueError(f"{axis}; it should divide {whose}, {width}")
-        if config.activation_format and not shared and shards > 1 and width % (shards * BLOCK):
+        rows = None if shared else parse_activation_format(config.activation_format)
+        if rows and shards > 1 and width % (shards * rows.block):
             raise ValueError(
                 f"{axis}, which leaves each device {width // shards} of {whose}, {width}; with "
-                f"fp8 activations that should be a multiple of the {BLOCK} that share a scale"
+                f"{config.activation_format} activations that should be a multiple of the "
+                f"{rows.block} that share a scale"
             )
         return cls(axes=axes, experts=experts, width=width)
 

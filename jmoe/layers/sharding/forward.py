@@ -18,7 +18,7 @@ from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.experts import ShardedExperts
 from jmoe.layers.stats import RouterStats, Sums, from_sums, router_sums
-from jmoe.ops.dispatch import Runner, clean_routes, run_experts
+from jmoe.ops.runner import Runner, clean_routes, run_experts
 
 
 @jax.tree_util.register_dataclass

@@ -20,7 +20,7 @@ from jmoe.formats.rounding import round_stack
 from jmoe.formats.spec import Format
 from jmoe.formats.stacking import is_traced
 from jmoe.layers.sharding.cut import Cut
-from jmoe.ops.weights import QuantizedWeights, dequantize
+from jmoe.ops.weights import QuantizedWeights, dequantize, repacked
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -50,9 +50,9 @@ class ShardedWeights(QuantizedWeights):
         return _apply(_logical, self.cut, self.name, self)
 
     @property
-    def _layout(self) -> str:
+    def layout(self) -> str:
         axes = self.cut.axes
-        return f"{super()._layout}-in-{axes.size(axes.expert)}x{axes.size(axes.tensor)}-shares"
+        return f"{super().layout}-in-{axes.size(axes.expert)}x{axes.size(axes.tensor)}-shares"
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         leaves, static = super().tree_flatten()
@@ -178,7 +178,7 @@ def _shares(cut: Cut, name: str, selection: Selection | None, value: Any) -> Any
         own = own_share(cut, name, value)
         if not isinstance(own, QuantizedWeights):
             return own
-        own = own._repacked(selection) if selection else own
+        own = repacked(own, selection) if selection else own
         return _as_shares(cut, name, whole_format(value), own)
 
     inputs = (shardings(cut, name, value),)

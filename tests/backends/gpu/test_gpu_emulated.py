@@ -18,8 +18,8 @@ from jmoe.backends.protocol import Context, Experts, Groups
 from jmoe.backends.registry import get_backend
 from jmoe.backends.targets import parse_target
 from jmoe.conformance import reference
+from jmoe.formats.activation_formats import round_rows
 from jmoe.formats.random import random_weights
-from jmoe.formats.rows import round_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.toolchain("cuda")]
 
@@ -85,7 +85,7 @@ def multiply(
     )
     with emulated(TARGET, team_size) as launches, choosing(heights, tiling, stages):
         y = np.asarray(run(jnp.asarray(x), packed, groups))
-    rows = np.asarray(jax.jit(round_rows)(x)) if activations else x
+    rows = np.asarray(jax.jit(round_rows, static_argnums=1)(x, "fp8")) if activations else x
     [launch] = launches
     return worst_error(y, reference.grouped_matmul(rows, portable, [0, *sizes])), launch
 

@@ -1,13 +1,14 @@
 """Every call into a backend: what is the same for all of them is done here, once.
 
-`multiply_groups` and `run_experts` are the only ways in, and both go through `_call`, which holds
-the rules for JAX's transformations.
+`multiply_groups` and `run_experts` are the only ways in. Each splits its arguments into `rows`,
+arrays with one row for each token, and `common`, the weights and whatever else all rows use.
+`_transformable` adds chunking, `vmap` and gradients to any function of those two.
 """
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,14 @@ import numpy as np
 
 from jmoe import _compat
 from jmoe.backends.protocol import Backend, Context, Experts, Groups, Problem
-from jmoe.backends.selection import PORTABLE_LAYOUT, Selection
+from jmoe.backends.selection import PORTABLE_LAYOUT, Selection, implementation_of
 from jmoe.formats.packed import PackedWeights
-from jmoe.ops.backward import Backward
-from jmoe.ops.batching import fold_vmap, in_chunks
+from jmoe.ops.backward import Backward, Tokens
+from jmoe.ops.batching import Common, Rows, chunked, fold_vmap
 from jmoe.ops.composed import composed_scratch_bytes, run_composed
+
+#: `((rows, dy), common)` to the cotangents of `(rows, common)`.
+Pullback = Callable[..., tuple[object, object]]
 
 
 @jax.tree_util.register_static
@@ -38,7 +42,7 @@ class Runner:
             interpret=selection.interpret,
             activations=problem.activations,
         )
-        return cls(selection._implementation, context)
+        return cls(implementation_of(selection), context)
 
     def __hash__(self) -> int:
         return hash((id(self.backend), self.context))
@@ -68,27 +72,25 @@ def multiply_groups(
     if x.shape[0] == 0:
         return jnp.zeros((0, weights.n), out_dtype)
 
-    def compute(x: jax.Array, shared: tuple[PackedWeights, Groups]) -> jax.Array:
-        weights, groups = shared
+    def compute(
+        x: jax.Array, common: tuple[PackedWeights, Groups], start: jax.Array | int
+    ) -> jax.Array:
+        weights, groups = common
+        bounds = jnp.clip(groups.bounds - start, 0, x.shape[0])
+        out = runner.backend.grouped_matmul(
+            x, weights, Groups(bounds, groups.first_expert), out_dtype, runner.context
+        )
+        row = jnp.arange(x.shape[0], dtype=jnp.int32)[:, None]
+        return jnp.where((row >= bounds[0]) & (row < bounds[-1]), out, 0).astype(out_dtype)
 
-        def chunk(take: Callable[[jax.Array], jax.Array], start: jax.Array | int) -> jax.Array:
-            rows = take(x)
-            bounds = jnp.clip(groups.bounds - start, 0, rows.shape[0])
-            out = runner.backend.grouped_matmul(
-                rows, weights, Groups(bounds, groups.first_expert), out_dtype, runner.context
-            )
-            row = jnp.arange(rows.shape[0], dtype=jnp.int32)[:, None]
-            return jnp.where((row >= bounds[0]) & (row < bounds[-1]), out, 0).astype(out_dtype)
-
-        return in_chunks(chunk, x.shape[0], 4 * (weights.k + 2 * weights.n))
-
-    def widen(shared: tuple[PackedWeights, Groups], copies: int) -> tuple[PackedWeights, Groups]:
-        weights, groups = shared
+    def widen(common: tuple[PackedWeights, Groups], copies: int) -> tuple[PackedWeights, Groups]:
+        weights, groups = common
         return weights, Groups(groups.bounds * copies, groups.first_expert)
 
-    backward, shared = Backward(runner.backend, runner.context), (weights, groups)
-    pull = _pullback(backward.multiply_groups, backward.learns(shared), widen)
-    return _call(fold_vmap(_enter(runner, compute), widen), pull, x, shared)
+    backward = Backward(runner.backend, runner.context)
+    pull = _pullback(backward.multiply_groups, backward.learns(weights), widen)
+    call = _transformable(runner, compute, 4 * (weights.k + 2 * weights.n), pull, widen)
+    return call(*_compat.vary_together((x, (weights, groups))))
 
 
 @partial(jax.jit, static_argnames="shards")
@@ -106,19 +108,16 @@ def run_experts(
     """
     if expert_ids.size == 0:
         return jnp.zeros_like(x)
-    backend: Any = runner.backend
-    run: Any = backend.run_experts if runner.fuses(experts) else partial(run_composed, backend)
 
-    def compute(tokens: tuple[jax.Array, ...], experts: Experts) -> jax.Array:
-        return in_chunks(
-            lambda take, _: run(*map(take, tokens), experts, runner.context),
-            tokens[0].shape[0],
-            runner.scratch_bytes(experts, expert_ids.shape[1]),
-        )
+    def compute(tokens: Tokens, experts: Experts, start: jax.Array | int) -> jax.Array:
+        if runner.fuses(experts):
+            return runner.backend.run_experts(*tokens, experts, runner.context)  # type: ignore[attr-defined]
+        return run_composed(runner.backend, *tokens, experts, runner.context)
 
     backward = Backward(runner.backend, runner.context, shards)
     pull = _pullback(backward.run_experts, backward.learns(experts))
-    return _call(fold_vmap(_enter(runner, compute)), pull, (x, expert_ids, expert_weights), experts)
+    call = _transformable(runner, compute, runner.scratch_bytes(experts, expert_ids.shape[1]), pull)
+    return call(*_compat.vary_together(((x, expert_ids, expert_weights), experts)))
 
 
 def repack(runner: Runner, weights: PackedWeights, *, undo: bool = False) -> PackedWeights:
@@ -154,30 +153,45 @@ def clip_to_int32(values: jax.Array, low: int, high: int) -> jax.Array:
     return jnp.clip(values, low, high).astype(jnp.int32)
 
 
-def _call(
-    forward: Callable[[Any, Any], jax.Array], pull: Callable[..., Any], rows: Any, shared: Any
-) -> jax.Array:
-    """`forward(rows, shared)`, whose cotangents are `pull((rows, dy), shared)`."""
-    call = jax.custom_vjp(forward)
+def _transformable(
+    runner: Runner,
+    compute: Callable[..., jax.Array],
+    bytes_per_row: int,
+    pull: Pullback,
+    widen: Callable[[Common, int], Common] | None = None,
+) -> Callable[..., jax.Array]:
+    """`compute(rows, common, start)`, in chunks, as a function that JAX can transform.
+
+    Its arguments must go through `vary_together` first. `widen` is as in `fold_vmap`.
+    """
+
+    def forward(rows: object, common: Common) -> jax.Array:
+        in_chunks = chunked(compute, jax.tree.leaves(rows)[0].shape[0], bytes_per_row)
+        return _compat.without_variance(in_chunks)(_only_on_its_platform(runner, rows), common)
+
+    call = jax.custom_vjp(fold_vmap(forward, widen))
     call.defvjp(
         lambda *arguments: (call(*arguments), arguments),
         lambda arguments, dy: pull((arguments[0], dy), arguments[1]),
     )
-    # Under `shard_map`, these casts transpose to the sums that repeated arguments need.
-    axes = frozenset().union(*map(_compat.varying_axes, jax.tree.leaves((rows, shared))))
-    return call(*jax.tree.map(lambda array: _compat.vary(array, axes), (rows, shared)))
+    return call
 
 
-def _pullback(backward: Callable[..., Any], learns: bool, *widen: Any) -> Callable[..., Any]:
+def _pullback(
+    backward: Pullback, learns: bool, widen: Callable[[Common, int], Common] | None = None
+) -> Pullback:
     """`backward`, which `vmap` folds into the batch unless each copy has weight gradients."""
-    backward = partial(_compat.without_variance, backward)
-    of_rows = fold_vmap(lambda rows, shared: backward(rows, shared)[0], *widen)
-    of_all = jax.custom_batching.sequential_vmap(lambda rows, shared: backward(rows, shared))
 
-    def pull(*arguments: Any) -> Any:
-        arguments = jax.tree.map(_constant, arguments)
-        drows, dshared = of_all(*arguments) if learns else (of_rows(*arguments), None)
-        return drows, jax.tree.map(_or_zeros, dshared, arguments[1], is_leaf=lambda n: n is None)
+    def both(rows: object, common: object) -> tuple[object, object]:
+        return _compat.without_variance(backward)(rows, common)
+
+    of_rows = fold_vmap(lambda rows, common: both(rows, common)[0], widen)
+    of_all = jax.custom_batching.sequential_vmap(both)
+
+    def pull(rows: object, common: Common) -> tuple[object, object]:
+        rows, common = jax.tree.map(_constant, (rows, common))
+        drows, dcommon = of_all(rows, common) if learns else (of_rows(rows, common), None)
+        return drows, jax.tree.map(_or_zeros, dcommon, common, is_leaf=lambda node: node is None)
 
     return pull
 
@@ -197,22 +211,18 @@ def _constant(array: jax.Array) -> jax.Array:
 
 
 @_constant.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
     raise NotImplementedError("jmoe's experts have first derivatives only, in reverse mode")
 
 
-def _enter(runner: Runner, compute: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """`compute`, refused on a platform that it was not made for, and hidden from `check_vma`."""
+def _only_on_its_platform(runner: Runner, rows: Rows) -> Rows:
+    """`rows`, in a program that refuses to be lowered where the backend cannot run."""
     backend, target = runner.backend, runner.context.target
-
-    def guarded(rows: Any, shared: Any) -> jax.Array:
-        if "*" not in backend.platforms and not runner.context.interpret:
-            message = (
-                f"these weights are prepared for {backend.name} on {target}, and cannot run on "
-                "{platform}. Call prepare() to repack them for the attached device, or "
-                f"prepare(target='{target}', interpret=True) to interpret the kernels"
-            )
-            rows = jax.tree.map(lambda a: _compat.only_on(a, target.platform, message), rows)
-        return _compat.without_variance(compute, rows, shared)
-
-    return guarded
+    if "*" in backend.platforms or runner.context.interpret:
+        return rows
+    message = (
+        f"these weights are prepared for {backend.name} on {target}, and cannot run on "
+        "{platform}. Call prepare() to repack them for the attached device, or "
+        f"prepare(target='{target}', interpret=True) to interpret the kernels"
+    )
+    return jax.tree.map(lambda array: _compat.only_on(array, target.platform, message), rows)
