@@ -70,6 +70,7 @@ class SparseMixer:
             raise ValueError(f"jitter is {self.jitter}; it should not be negative")
 
     def __call__(self, logits: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
+        """Float32 `[T, E]` logits to `[T, k]` expert ids and weights."""
         best, ids = largest(logits, top_k)
         chosen = _one_hot(ids, logits.shape[-1])
         taken_earlier = jnp.cumsum(chosen, axis=1, dtype=jnp.int32) > chosen.astype(jnp.int32)

@@ -44,6 +44,7 @@ class PackedWeights:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all the arrays, with scales and any padding."""
         return sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values())
 
 

@@ -36,14 +36,17 @@ class Format:
 
     @property
     def bits(self) -> int:
+        """The bits of one code, without scales."""
         return ELEMENT_BITS[self.element]
 
     @property
     def is_quantized(self) -> bool:
+        """False for bf16, f16 and f32, which have no scales."""
         return self.element not in FLOAT_DTYPES
 
     @property
     def is_integer(self) -> bool:
+        """Whether the codes are integers."""
         return self.element.startswith("int")
 
     def block_shape(self, k: int, n: int) -> tuple[int, int]:

@@ -20,6 +20,7 @@ class MoEStack(LayerState):
 
     @property
     def num_layers(self) -> int:
+        """How many layers the stack holds."""
         return len(self._routing()["router"])
 
     def __call__(

@@ -56,6 +56,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether the model has a chat template, which `encode_chat` needs."""
         return self._template is not None
 
     def encode(self, text: str) -> list[int]:

@@ -81,6 +81,7 @@ class QuantizedWeights:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all the arrays, with scales and any padding."""
         return self.packed.nbytes
 
     @property
