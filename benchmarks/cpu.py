@@ -1,6 +1,6 @@
 """Times `jmoe.MoE` on a CPU beside its peers, and says which speed goals hold.
 
-Run it from the checkout: `python -m benchmarks.cpu`. docs/cpu.md gives the method.
+Run it from the checkout: `python -m benchmarks.cpu`. docs/reference/cpu.md gives the method.
 """
 
 import dataclasses

@@ -1,6 +1,6 @@
 """Compares a layer's exports with the layer on a CPU: StableHLO in speed, and ONNX in its results.
 
-Run it from the checkout: `python -m benchmarks.cpu_export`. docs/export.md has the figures.
+Run it from the checkout: `python -m benchmarks.cpu_export`. See docs/reference/export.md.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Tokens a second of sglang-jax's server on a CPU, with and without jmoe.
 
-Run it with `bash .ci/serving benchmark`. docs/serving.md gives the method.
+Run it with `bash .ci/serving benchmark`. docs/reference/serving.md gives the method.
 """
 
 import importlib.metadata

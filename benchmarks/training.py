@@ -1,6 +1,6 @@
 """Times a layer's gradient and a padded batch, as multiples of its forward pass.
 
-Run it from the checkout: `python -m benchmarks.training`. docs/training.md gives the method.
+Run it from the checkout: `python -m benchmarks.training`. See docs/reference/training.md.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Run it from the checkout: `python -m benchmarks.decode`. docs/models.md gives the method."""
+"""Run it from the checkout: `python -m benchmarks.decode`. See docs/reference/models.md."""
 
 import contextlib
 import json

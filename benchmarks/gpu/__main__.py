@@ -1,4 +1,4 @@
-"""Run it from the checkout: `python -m benchmarks.gpu`. docs/gpu.md gives the method."""
+"""Run it from the checkout: `python -m benchmarks.gpu`. docs/reference/gpu.md gives the method."""
 
 import os
 import signal

@@ -115,7 +115,7 @@ def test_the_command_names_the_engines_that_will_not_load(
 
 
 def test_the_table_in_the_docs_is_what_the_command_says():
-    page = (SAMPLES.parents[2] / "docs" / "checkpoints.md").read_text()
+    page = (SAMPLES.parents[2] / "docs/reference/checkpoints.md").read_text()
     table = page.partition("| Format | compressed-tensors")[2].partition("\n\n")[0]
     rows = [line.split("|")[1:-1] for line in table.splitlines() if line.startswith("| `")]
     assert len(rows) >= 10

@@ -65,7 +65,7 @@ def portable(tmp_path_factory):
 
 def test_the_docs_load_it_in_a_process_that_never_imports_jmoe(portable, tmp_path):
     layer, folder = portable
-    page = (ROOT / "docs/export.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guides/export.md").read_text(encoding="utf-8")
     (loading,) = re.findall(r"```python\n(import jax\n[^`]*deserialize[^`]*)```", page)
     script = f"""import sys
 sys.modules.update(jmoe=None, pallas_kernels=None, flax=None)

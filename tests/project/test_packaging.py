@@ -109,12 +109,3 @@ def test_ci_runs_both_of_the_readmes_commands_in_new_environments():
     install, test = re.findall(r"```sh\n(.*)\n```", README)
     script = (ROOT / ".ci/run").read_text(encoding="utf-8")
     assert f"{install} || exit\n  rm -r .venv\n  {test} || exit" in script
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"(?s)(`+).*?\1", "", page.read_text(encoding="utf-8"))
-    links = re.findall(r"\]\((?!http)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -256,7 +256,7 @@ def test_remat_names_that_jmoe_has_no_array_for_are_reported(caplog, settings, n
 
 
 def test_the_documented_launcher_trains_as_maxtext_does_alone(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/serving.md").read_text()
     launcher = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     settings = SETTINGS | {
         "hardware": "cpu", "attention": "dot_product", "dataset_type": "synthetic", "steps": 5,
