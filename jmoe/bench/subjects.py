@@ -2,9 +2,7 @@
 
 import dataclasses
 import os
-import re
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jmoe._text import size_text
-from jmoe.backends.targets import attached_device
+from jmoe.bench.memory import free_memory
 from jmoe.bench.shapes import SHAPES, shape_config
 from jmoe.bench.timing import calls_per_batch
 from jmoe.checkpoints import load_layer
@@ -25,6 +23,8 @@ from jmoe.layers.forward import choose_experts
 from jmoe.layers.moe import MoE
 from jmoe.routing import Routing
 
+Pytree = TypeVar("Pytree")
+
 DEFAULT_FORMATS = ("bf16", "fp8", "nvfp4", "int4")
 #: A random layer repeats as many different experts as have this many weights, and at least one.
 DISTINCT_WEIGHTS = 2**23
@@ -33,16 +33,22 @@ RESERVE_BYTES = 2**30
 
 
 class Subject(Protocol):
-    """One layer, in any format."""
+    """One layer, which can be made in any format.
+
+    Attributes:
+        formats: Those to measure.
+        notes: What a reader of the results should know about the layer.
+    """
 
     config: MoEConfig
     formats: list[str]
     notes: list[str]
 
-    def layer(self, format: str, backend: str | None) -> MoE: ...
+    def layer(self, format: str, backend: str | None) -> MoE:
+        """The layer in `format`, prepared for the attached device."""
 
     def expected(self, x: jax.Array) -> jax.Array:
-        """The output before quantizing, computed in float32."""
+        """The output for `x`, of `[T, H]`, before quantizing and computed in float32."""
 
 
 def find_subject(
@@ -76,13 +82,13 @@ def find_subject(
                 f"--experts makes random weights of {model}'s shape, so it needs --quantize; "
                 "jmoe inspect shows the stored format"
             )
-        return RandomSubject(_share(config, experts), formats, free)
+        return RandomSubject(_with_fewer_experts(config, experts), formats, free)
     if checkpoint:
         return CheckpointSubject(model, checkpoint, layer, formats, free)
     return RandomSubject(config, formats, free)
 
 
-def _share(config: MoEConfig, experts: int) -> MoEConfig:
+def _with_fewer_experts(config: MoEConfig, experts: int) -> MoEConfig:
     """`config` with only some of its experts, which need not make up whole routing groups."""
     if experts > config.num_experts:
         raise ValueError(f"--experts is {experts}, and the model has only {config.num_experts}")
@@ -103,21 +109,6 @@ def _free_for_weights(hidden_size: int, counts: list[int]) -> int:
     return free - needed
 
 
-def free_memory() -> int:
-    """Bytes that the attached device can still give."""
-    if stats := attached_device().memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path, pattern, unit in [
-        ("/proc/meminfo", r"MemAvailable:\s*(\d+)", 1024),
-        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),  # A container is killed at its own limit.
-        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
-    ]:
-        if os.path.exists(path) and (found := re.search(pattern, Path(path).read_text())):
-            limits.append(int(found[1]) * unit)
-    return min(limits)
-
-
 def expert_bytes(config: MoEConfig, format: str) -> int:
     """The size of one routed expert."""
     return sum(
@@ -127,18 +118,18 @@ def expert_bytes(config: MoEConfig, format: str) -> int:
     )
 
 
-def _needed(config: MoEConfig, size: int, copies: int) -> int:
+def _bytes_needed(config: MoEConfig, size: int, copies: int) -> int:
     """Bytes for some copies of a layer of `size` bytes an expert, with a quarter to spare."""
     quantizing = 4 * expert_bytes(config, "f32")
     return (RESERVE_BYTES + quantizing + copies * config.num_experts * size) * 5 // 4
 
 
-def _fit(config: MoEConfig, formats: list[str], free: int) -> MoEConfig:
+def _cut_to_fit(config: MoEConfig, formats: list[str], free: int) -> MoEConfig:
     """`config`, with its experts halved until a layer and its repacked copy fit in `free` bytes."""
     largest = max(formats, key=lambda format: expert_bytes(config, format))
     limit = config.routing.group_limit
     fewest = config.top_k * limit.groups // limit.keep if limit else config.top_k
-    while (needed := _needed(config, expert_bytes(config, largest), copies=2)) > free:
+    while (needed := _bytes_needed(config, expert_bytes(config, largest), copies=2)) > free:
         if (experts := config.num_experts) // 2 < fewest:
             raise ValueError(
                 f"even {experts} experts of this shape need {size_text(needed)} in {largest}, "
@@ -156,7 +147,7 @@ class RandomSubject:
 
     def __init__(self, config: MoEConfig, formats: list[str], free: int) -> None:
         self.formats = formats or list(DEFAULT_FORMATS)
-        self.config = _fit(config, self.formats, free)
+        self.config = _cut_to_fit(config, self.formats, free)
         self.notes = ["the weights are random"]
         if self.config != config:
             self.notes.append(
@@ -180,11 +171,11 @@ class RandomSubject:
     def layer(self, format: str, backend: str | None) -> MoE:
         weights = self._originals.quantize(format, backend="xla").weights()
         routed = {name: weights[name] for name in (*PROJECTIONS, *BIASES) if name in weights}
-        weights |= _repeat(routed, self._source) | self._routing
+        weights |= _take_experts(routed, self._source) | self._routing
         return MoE.from_weights(self.config, backend=backend, **weights).prepare()
 
     def expected(self, x: jax.Array) -> jax.Array:
-        def run(originals: MoE, routing: dict[str, Any], x: jax.Array) -> jax.Array:
+        def run(originals: MoE, routing: dict[str, jax.Array], x: jax.Array) -> jax.Array:
             ids, weights = choose_experts(self.config, routing, x)
             return originals.run_experts(x, ids % originals.config.num_experts, weights)
 
@@ -192,7 +183,8 @@ class RandomSubject:
 
 
 @jax.jit
-def _repeat(arrays: Any, source: jax.Array) -> Any:
+def _take_experts(arrays: Pytree, source: jax.Array) -> Pytree:
+    """Each `[few, ...]` array as `[E, ...]`, where expert `e` is a copy of expert `source[e]`."""
     return jax.tree.map(lambda array: jax.lax.map(lambda e: array[e], source), arrays)
 
 
@@ -207,7 +199,7 @@ class CheckpointSubject:
         self.formats = formats or ([] if stored.is_quantized else list(DEFAULT_FORMATS))
         held = [str(stored), *self.formats]
         size = max(expert_bytes(checkpoint.config, format) for format in held)
-        if (needed := _needed(checkpoint.config, size, copies=3)) > free:
+        if (needed := _bytes_needed(checkpoint.config, size, copies=3)) > free:
             raise ValueError(
                 f"layer {layer} of {model} needs about {size_text(needed)}, and the device has "
                 f"{size_text(free)} free; a built-in shape is cut down to fit"

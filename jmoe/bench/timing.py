@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import statistics
 import time
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends.targets import attached_target
+from jmoe.backends.targets import attached_device, attached_target
 from jmoe.layers.moe import MoE
 from jmoe.layers.stack import MoEStack, stack
 
@@ -24,17 +25,29 @@ MIN_BATCHES, MIN_SECONDS = 3, 0.3
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Timing:
-    """One call's `seconds` and distinct `experts`, and the timed program's output on the probe."""
+    """One layer at one count of tokens.
+
+    Attributes:
+        seconds: The median for one call.
+        experts_used: How many different experts a call's tokens go to, on average.
+        probe_output: `[PROBE_TOKENS, H]`, from the program that was timed.
+    """
 
     seconds: float
-    experts: float
-    probed: np.ndarray
+    experts_used: float
+    probe_output: np.ndarray
+
+
+def machine() -> dict[str, str]:
+    """What times are measured on: the `target`, the kind of `device`, and the version of `jax`."""
+    device = attached_device().device_kind
+    return {"target": attached_target().name, "device": device, "jax": jax.__version__}
 
 
 def calls_per_batch(tokens: int) -> int:
     """Enough to hide the cost of one dispatch from Python, which a GPU feels most."""
     if attached_target().platform == "cpu":
-        return -(-PROBE_TOKENS // tokens)
+        return math.ceil(PROBE_TOKENS / tokens)
     return int(np.clip(2**15 // tokens, 4, 128))
 
 
@@ -48,6 +61,7 @@ def _fresh_tokens(seed: int, probe: jax.Array, shape: tuple[int, int, int]) -> j
 
 @jax.jit
 def _run_batch(model: MoE | MoEStack, xs: jax.Array, first: int) -> jax.Array:
+    """One call for each `[T, H]` of `xs`. A stack's layers take turns, from layer `first`."""
     if isinstance(model, MoE):
         return jax.lax.map(model, xs)
     indices = (first + jnp.arange(len(xs))) % model.num_layers
@@ -58,12 +72,12 @@ def uncached(layer: MoE) -> MoE | MoEStack:
     """The layer, or a stack of its copies if it is small."""
     sets = [experts for experts in (layer.experts, layer.shared) if experts]
     nbytes = sum(w.nbytes for experts in sets for w in experts.projections().values())
-    copies = min(-(-UNCACHED_BYTES // nbytes), MAX_COPIES)
+    copies = min(math.ceil(UNCACHED_BYTES / nbytes), MAX_COPIES)
     return stack([layer] * copies) if copies > 1 else layer
 
 
 class Stopwatch:
-    """Times one layer at any number of tokens."""
+    """Times one layer at any number of tokens. `probe` is `[PROBE_TOKENS, H]`."""
 
     def __init__(self, layer: MoE, probe: jax.Array) -> None:
         self._model, self._layer, self._probe = uncached(layer), layer, probe
@@ -73,7 +87,7 @@ class Stopwatch:
         calls = calls_per_batch(tokens)
         shape = (calls, tokens, self._probe.shape[1])
         first = _run_batch(self._model, _fresh_tokens(0, self._probe, shape), 0)
-        probed = np.asarray(first).reshape(-1, shape[2])[:PROBE_TOKENS].astype(np.float32)
+        output = np.asarray(first).reshape(-1, shape[2])[:PROBE_TOKENS].astype(np.float32)
         seconds: list[float] = []
         experts: list[int] = []
         deadline = time.perf_counter() + MIN_SECONDS
@@ -86,5 +100,7 @@ class Stopwatch:
             ids = np.asarray(self._layer.route(xs.reshape(-1, shape[2]))[0])
             experts += [len(np.unique(call)) for call in ids.reshape(calls, -1)]
         return Timing(
-            seconds=statistics.median(seconds), experts=statistics.mean(experts), probed=probed
+            seconds=statistics.median(seconds),
+            experts_used=statistics.mean(experts),
+            probe_output=output,
         )

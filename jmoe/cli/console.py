@@ -5,6 +5,7 @@ Text may come from any file, so commands print only through this module, which e
 """
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
@@ -24,7 +25,8 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a 
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(data, indent=2, allow_nan=False))
+    """A dataclass, anywhere in `data`, is printed as an object of its fields."""
+    print(json.dumps(data, indent=2, allow_nan=False, default=dataclasses.asdict))
 
 
 def print_table(

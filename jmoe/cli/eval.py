@@ -3,7 +3,7 @@
 import codecs
 import io
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,10 +11,8 @@ from jmoe._text import size_text
 from jmoe.backends.selection import requested_backends
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console, eval_plot
-from jmoe.cli.formats import layer_format
-from jmoe.cli.generate import DtypeOption, Precision
-from jmoe.cli.inspect import Model, Revision
-from jmoe.cli.options import BackendOption
+from jmoe.cli.eval_plot import Report
+from jmoe.cli.options import BackendOption, DtypeOption, Model, Precision, Revision, layer_format
 from jmoe.formats.spec import Format
 from jmoe.layers.config import LayerFormat, projection_formats
 from jmoe.models.generation import check_ids
@@ -85,7 +83,7 @@ def eval(
     with console.progress("Running layers", checkpoint.depth * len(formats)) as bar:
         results = evaluate(reader, windows, real, formats, bar.advance)
 
-    report = {
+    report: Report = {
         "model": model,
         "text": str(text),
         "tokens": len(ids),
@@ -135,7 +133,7 @@ def _read_text(path: Path, limit: int) -> str:
     return text
 
 
-def _print(report: dict[str, Any]) -> None:
+def _print(report: Report) -> None:
     part = "all" if report["whole_text"] else "the first"
     console.say(
         "{model} on {part} {tokens:,} tokens of {text}, in windows of {context:,}\n".format(

@@ -1,17 +1,49 @@
-"""The picture of `jmoe eval --plot`."""
+"""What `jmoe eval` reports, and the picture of it that `--plot` draws."""
 
 import importlib.util
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
 from jmoe._files import Destination
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 SUFFIXES = (".png", ".svg", ".pdf")
 GREY, BLUE = "#8c959f", "#2f6fb5"
+
+
+class Row(TypedDict):
+    """One format. `expert_load` counts tokens, by MoE layer and then by expert."""
+
+    format: str
+    backend: str
+    bytes: int
+    expert_bytes: int
+    perplexity: float
+    kl: float
+    top1_agreement: float
+    expert_load: list[list[int]]
+
+
+class Report(TypedDict):
+    """As `--json` prints it. The first of the `results` is the model as it is stored."""
+
+    model: str
+    text: str
+    tokens: int
+    whole_text: bool
+    context: int
+    dtype: str
+    moe_layers: Sequence[int]
+    notes: list[str]
+    results: list[Row]
 
 
 def check(path: Path, overwrite: bool) -> None:
@@ -26,12 +58,12 @@ def check(path: Path, overwrite: bool) -> None:
         raise ValueError("--plot needs matplotlib; install it, or jmoe with its `plot` extra")
 
 
-def write(report: dict[str, Any], path: Path) -> None:
+def write(report: Report, path: Path) -> None:
     with Destination(path.parent, (path.name,), overwrite=True).staging() as folder:
         draw(report).savefig(folder / path.name, format=path.suffix[1:].lower(), dpi=150)
 
 
-def draw(report: dict[str, Any]) -> Any:
+def draw(report: Report) -> "Figure":
     """A bar chart for each figure, above the stored model's load on each expert."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -56,14 +88,19 @@ def draw(report: dict[str, Any]) -> Any:
     image = axes.imshow(load / load.mean(), aspect="auto", vmin=0, interpolation="none")
     below.colorbar(image, label="Tokens, over an even share")
     axes.set(title=f"Load on each expert, in {rows[0]['format']}", xlabel="Expert", ylabel="Layer")
-    ticks = range(0, len(load), -(-len(load) // 12))
+    ticks = range(0, len(load), math.ceil(len(load) / 12))
     axes.set_yticks(ticks, [report["moe_layers"][tick] for tick in ticks])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 
 
 def bars(
-    axes: Any, title: str, names: Sequence[str], values: Sequence[float], label: str, grey: int = 1
+    axes: "Axes",
+    title: str,
+    names: Sequence[str],
+    values: Sequence[float],
+    label: str,
+    grey: int = 1,
 ) -> None:
     """Labelled bars from zero, top down. The first `grey` are what the others are compared with."""
     colors = [GREY if index < grey else BLUE for index in range(len(names))]

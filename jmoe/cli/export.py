@@ -1,18 +1,17 @@
 """`jmoe export`: one layer of a checkpoint, as files that run without jmoe."""
 
 import dataclasses
+import functools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import jax.numpy as jnp
 import typer
 
 from jmoe._text import size_text
 from jmoe.backends.registry import FALLBACK, PROVEN
 from jmoe.checkpoints import load_layer
 from jmoe.cli import console
-from jmoe.cli.formats import layer_format
-from jmoe.cli.inspect import Model, Revision
+from jmoe.cli.options import Model, Revision, layer_format
 from jmoe.export import to_onnx, to_stablehlo
 from jmoe.export.onnx_files import onnx_destination
 from jmoe.export.stablehlo import check_sizes, export_target, stablehlo_destination
@@ -66,18 +65,21 @@ def export(
         raise ValueError("--block-size is for ONNX, and OUT does not end in .onnx")
     destination = (onnx_destination if is_onnx else stablehlo_destination)(out, overwrite)
     resolved = export_target(target, backend)
-    options: dict[str, Any] = {
-        "quantize": quantize and layer_format(quantize),
-        "dtype": jnp.float32 if dtype == "float32" else jnp.bfloat16,
-        "backend": FALLBACK,
-        "revision": revision,
-    }
+    load = functools.partial(
+        load_layer,
+        model,
+        layer,
+        quantize=layer_format(quantize) if quantize else quantize,
+        dtype="float32" if dtype == "float32" else "bfloat16",
+        backend=FALLBACK,
+        revision=revision,
+    )
 
     # What cannot be exported is refused from the headers, before any weights are downloaded.
-    shapes = load_layer(model, layer, abstract=True, **options)
+    shapes = load(abstract=True)
     formats = {name: w.packed.format for name, w in shapes.experts.projections().items()}
-    report: dict[str, Any] = {"layer": layer, "dtype": dtype, "tokens": tokens}
-    report["formats"] = {name: str(format) for name, format in formats.items()}
+    names = {name: str(format) for name, format in formats.items()}
+    report: dict[str, object] = {"layer": layer, "dtype": dtype, "tokens": tokens, "formats": names}
     if is_onnx:
         from jmoe.export.qmoe import operator  # It needs the onnx package.
 
@@ -89,14 +91,14 @@ def export(
                 f"note: blocks of {report['block_size']} keep INT2 exact in ONNX Runtime on a CPU. "
                 f"With --block-size {coarse} it is smaller and much faster, and rounds its inputs"
             )
-        loaded = load_layer(model, layer, **options)
+        loaded = load()
         to_onnx(loaded, out, dtype=dtype, block_size=block_size, overwrite=overwrite)
         report["kind"], how = "onnx", "as a com.microsoft.QMoE node"
     else:
         named = backend if target else FALLBACK
         chosen = select(shapes.config, formats, target=resolved, backend=named)
         check_sizes({chosen.backend} - set(PROVEN), resolved, symbolic=tokens is None)
-        loaded = load_layer(model, layer, **options)
+        loaded = load()
         platforms = to_stablehlo(
             loaded,
             out,
@@ -116,7 +118,7 @@ def export(
         console.print_json(report | {"files": files})
         return
     console.say(
-        f"Wrote layer {layer} in {' and '.join(dict.fromkeys(report['formats'].values()))} to "
+        f"Wrote layer {layer} in {' and '.join(dict.fromkeys(names.values()))} to "
         f"{out} ({size_text(sum(files.values()))}), {how}. "
         f"It takes {dtype} [{tokens or 'tokens'}, {shapes.config.hidden_size}]."
     )

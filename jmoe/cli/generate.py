@@ -1,37 +1,22 @@
 """`jmoe generate`: a model's answer to a prompt."""
 
-import enum
 import time
 from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
-from jmoe._text import size_text
 from jmoe.backends.selection import requested_backends
 from jmoe.backends.targets import attached_target
-from jmoe.bench.subjects import free_memory
+from jmoe.bench.memory import check_fits
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.source import Hub
-from jmoe.checkpoints.summary import summarize
 from jmoe.cli import console
-from jmoe.cli.formats import layer_format
-from jmoe.cli.inspect import Model, Revision
-from jmoe.cli.options import BackendOption
-from jmoe.formats.packed import portable_nbytes
-from jmoe.layers.config import LayerFormat, projection_formats, projection_shapes
+from jmoe.cli.options import BackendOption, DtypeOption, Model, Precision, Revision, layer_format
 from jmoe.layers.moe import MoE
 from jmoe.models import generation
 from jmoe.models.load import ModelReader
 from jmoe.models.tokenizer import Tokenizer
-
-
-class Precision(enum.StrEnum):
-    bfloat16 = "bfloat16"
-    float32 = "float32"
-
-
-DtypeOption = Annotated[Precision, typer.Option(help="The least precision of the matmuls.")]
 
 
 def generate(
@@ -71,7 +56,7 @@ def generate(
     headers = reader.checkpoint
     if isinstance(headers.source, Hub):
         headers = Checkpoint(model, revision=revision, headers_only=True)
-    _check_memory(headers, format)
+    check_fits(headers, format)
 
     with console.progress("Loading layers", reader.checkpoint.depth) as bar:
         decoder = reader.model(format, bar.advance)
@@ -125,27 +110,4 @@ def generate(
             f"\n\n{len(ids)} token{'s' * (len(ids) > 1)} at {rate:.1f} tokens/s"
             f"{' with compiling' * (len(ids) <= 2)}, the first after {times[1] - began:.1f} s; "
             f"{' and '.join(formats)} experts, backend {backends} on {attached_target().name}"
-        )
-
-
-def _check_memory(checkpoint: Checkpoint, format: LayerFormat | None) -> None:
-    """Refuses a model whose weights alone would not fit."""
-    config = checkpoint.config
-    free, experts = free_memory(), 0
-    if format is not None:
-        formats = projection_formats(config, format)
-        count = config.num_experts * len(checkpoint.moe_layers)
-        shapes = projection_shapes(config, config.intermediate_size)
-        experts = sum(portable_nbytes(formats[part], (count, *shapes[part])) for part in shapes)
-    tensors = checkpoint.shards.fetch(list(checkpoint.shards.files)).values()
-    on_disk = all(tensor.path for tensor in tensors)
-    if on_disk and experts + sum(tensor.nbytes for tensor in tensors) <= free:
-        return  # The summary checks every tensor, which takes a while and saves no download.
-    summary = summarize(checkpoint, attached_target())
-    experts = experts or summary.expert_bytes
-    if (needed := experts + summary.other_bytes) > free:
-        raise ValueError(
-            f"the weights of {checkpoint.source.name} need {size_text(needed)}, of which "
-            f"{size_text(experts)} are experts, and this device has {size_text(free)} free; "
-            "try a smaller format with --quantize"
         )

@@ -9,15 +9,11 @@ from jmoe._config import load_config
 from jmoe._text import size_text
 from jmoe.backends.protocol import Target
 from jmoe.backends.targets import resolve_target
-from jmoe.bench.subjects import free_memory
+from jmoe.bench.memory import device_memory
 from jmoe.checkpoints.checkpoint import Checkpoint, format_layers
 from jmoe.checkpoints.summary import Summary, summarize
 from jmoe.cli import console
-
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A checkpoint folder, or a Hugging Face Hub id.")
-]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+from jmoe.cli.options import Model, Revision
 
 
 def inspect(
@@ -38,7 +34,7 @@ def inspect(
     checkpoint = Checkpoint(model, revision=revision, headers_only=True)
     resolved = resolve_target(target)
     summary = summarize(checkpoint, resolved)
-    capacity, whose = _capacity(resolved, memory, attached=target is None)
+    capacity, whose = device_memory(resolved, memory, attached=target is None)
     needed = summary.bytes_per_device(devices)
     fits = None if capacity is None else needed <= capacity
     config = checkpoint.config
@@ -99,16 +95,6 @@ def inspect(
         )
     for note in summary.notes:
         console.say(f"Note: {note}.")
-
-
-def _capacity(target: Target, gigabytes: float | None, attached: bool) -> tuple[int | None, str]:
-    """One device's bytes, and where the figure comes from."""
-    if gigabytes is not None:
-        return round(gigabytes * 1e9), "as given"
-    if attached or (target.name == "cpu" and resolve_target(None) == target):
-        return free_memory(), "free on this device"
-    row = load_config("memory").get(target.name)
-    return (row["gib"] * 2**30, f"one {row['device']}") if row else (None, "")
 
 
 def _print_groups(summary: Summary, target: Target) -> None:

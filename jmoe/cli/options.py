@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import enum
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -7,11 +8,17 @@ import typer
 
 from jmoe._config import load_config
 from jmoe.formats.spec import parse_format
+from jmoe.layers.config import LayerFormat
+from jmoe.layers.experts import PROJECTIONS
 
 SHAPES = tuple(load_config("models"))
 TOKENS = (1, 16, 512)
 
-ModelArgument = Annotated[
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A checkpoint folder, or a Hugging Face Hub id.")
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+ModelOrShape = Annotated[
     str,
     typer.Argument(
         metavar="MODEL", help=f"A checkpoint's folder or hub id, or a shape: {', '.join(SHAPES)}."
@@ -31,6 +38,31 @@ FormatsOption = Annotated[
 ShapeOption = Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(SHAPES)}.")]
 
 
+class Precision(enum.StrEnum):
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+DtypeOption = Annotated[Precision, typer.Option(help="The least precision of the matmuls.")]
+
+
 def canonical_formats(names: Sequence[str]) -> list[str]:
     """Each format once. A bad name raises here, before any work is done."""
     return list(dict.fromkeys(str(parse_format(name)) for name in names))
+
+
+def layer_format(text: str) -> LayerFormat:
+    """One format, or one for each projection, as in `gate=int2,up=int2,down=int4`."""
+    if "=" not in text:
+        return parse_format(text)
+    pairs = [part.partition("=") for part in text.split(",")]
+    names = [name.strip() for name, _, _ in pairs]
+    for name in PROJECTIONS:
+        if names.count(name) > 1:
+            raise ValueError(
+                f"the format {text!r} names {name} more than once; it should name each of gate, "
+                "up and down once"
+            )
+    if sorted(names) != sorted(PROJECTIONS):
+        raise ValueError(f"the format is {text!r}; it should name each of gate, up and down once")
+    return {name.strip(): parse_format(value.strip()) for name, _, value in pairs}

@@ -9,8 +9,7 @@ from jmoe._text import size_text
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.checkpoints.write import Conversion
 from jmoe.cli import console
-from jmoe.cli.formats import layer_format
-from jmoe.cli.inspect import Model, Revision
+from jmoe.cli.options import Model, Revision, layer_format
 
 
 def quantize(

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from jmoe.cli.formats import layer_format
-from jmoe.cli.inspect import Model
+from jmoe.cli.options import Model, layer_format
 from jmoe.serving import sglang_launch
 
 

@@ -1,23 +1,22 @@
 """`jmoe tune`."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
-import jax
 import typer
 
-from jmoe.backends import registry, tuning
 from jmoe.backends.selection import requested_backends
-from jmoe.backends.targets import attached_device, attached_target
-from jmoe.bench.subjects import Subject, find_subject
-from jmoe.bench.tuner import Workload, search, unsettled
+from jmoe.backends.tuning import cache_path
+from jmoe.bench.subjects import find_subject
+from jmoe.bench.timing import machine
+from jmoe.bench.tune import tune_format
+from jmoe.bench.tuner import Result
 from jmoe.cli import console
 from jmoe.cli.options import (
     TOKENS,
     BackendOption,
     FormatsOption,
-    ModelArgument,
+    ModelOrShape,
     TokensOption,
     canonical_formats,
 )
@@ -25,7 +24,7 @@ from jmoe.formats.activation_formats import parse_activation_format
 
 
 def tune(
-    model: ModelArgument = "granite",
+    model: ModelOrShape = "granite",
     quantize: FormatsOption = None,
     tokens: TokensOption = None,
     experts: Annotated[
@@ -44,67 +43,52 @@ def tune(
     requested_backends(backend)
     subject = find_subject(model, asked, counts, experts=experts)
     notes = list(subject.notes)
-    rows: list[dict[str, Any]] = []
+    rows: list[tuple[dict[str, str | int], Result]] = []
     for format in subject.formats:
-        rows += _tune_format(subject, format, backend, activation_format, counts, notes)
-    report = {
-        "model": model,
-        "num_experts": subject.config.num_experts,
-        "activation_format": activation_format,
-        "target": attached_target().name,
-        "device": attached_device().device_kind,
-        "jax": jax.__version__,
-        "cache": str(tuning.cache_path()),
-        "notes": notes,
-        "results": rows,
-    }
-    (console.print_json if as_json else _print)(report)
-    if any(row["faults"] for row in rows):
+        for name, count, result in tune_format(
+            subject,
+            format,
+            counts,
+            backend=backend,
+            activation_format=activation_format,
+            announce=console.note,
+            note=notes.append,
+        ):
+            for candidate, fault in result.faults.items():
+                console.note(f"{result.key}: {candidate} {fault}")
+            rows.append(({"format": format, "backend": name, "tokens": count}, result))
+
+    if as_json:
+        console.print_json(
+            {
+                "model": model,
+                "num_experts": subject.config.num_experts,
+                "activation_format": activation_format,
+                **machine(),
+                "cache": str(cache_path()),
+                "notes": notes,
+                "results": [call | dataclasses.asdict(result) for call, result in rows],
+            }
+        )
+    else:
+        for call, result in rows:
+            console.say(f"{call['format']} at {call['tokens']} tokens: {result.key}")
+            _print_candidates(result)
+        if any(result.winner for _, result in rows):
+            console.say("us: one call of the layer, without its router, inside a jitted loop.")
+            console.say(f"Saved the winners for {machine()['device']} in {cache_path()}")
+        for note in notes:
+            console.say(f"Note: {note}.")
+    if any(result.faults for _, result in rows):
         raise typer.Exit(1)
 
 
-def _tune_format(
-    subject: Subject,
-    format: str,
-    backend: str | None,
-    activation_format: str | None,
-    counts: list[int],
-    notes: list[str],
-) -> Iterator[dict[str, Any]]:
-    """One row for each key. Each is saved at once, so that an interrupted run loses little."""
-    portable = subject.layer(format, registry.FALLBACK).portable()
-    reference = portable.prepare(backend=registry.FALLBACK, activation_format=activation_format)
-    layer = portable.prepare(backend=backend, activation_format=activation_format)
-    name = layer.selection.backend
-    picks: dict[str, str] = {}
-    for tokens in counts:
-        workload = Workload(layer, reference, tokens)
-        if not unsettled(offered := workload.choices(picks), picks):
-            more = " more" if offered.keys() & picks.keys() else ""
-            notes.append(f"{name} has nothing{more} to tune for {format} at {tokens} tokens")
-            continue
-        console.note(f"Tuning {name} for {format} at {tokens} tokens")
-        for result in search(workload, picks):
-            for candidate, fault in result.faults.items():
-                console.note(f"{result.key}: {candidate} {fault}")
-            if result.winner:
-                tuning.save(result.key, result.winner, result.seconds)
-            yield {"format": format, "backend": name, "tokens": tokens} | dataclasses.asdict(result)
-
-
-def _print(report: dict[str, Any]) -> None:
-    for row in report["results"]:
-        console.say(f"{row['format']} at {row['tokens']} tokens: {row['key']}")
-        marks = ("heuristic", "winner")
-        timed = [
-            [name, f"{seconds * 1e6:,.1f}", ", ".join(m for m in marks if row[m] == name)]
-            for name, seconds in row["seconds"].items()
-        ]
-        failed = [[name, "", fault] for name, fault in row["faults"].items()]
-        console.print_table(["candidate", "us", ""], timed + failed, numeric=["us"])
-        console.say("")
-    if any(row["winner"] for row in report["results"]):
-        console.say("us: one call of the layer, without its router, inside a jitted loop.")
-        console.say("Saved the winners for {device} in {cache}".format(**report))
-    for note in report["notes"]:
-        console.say(f"Note: {note}.")
+def _print_candidates(result: Result) -> None:
+    marks = {"heuristic": result.heuristic, "winner": result.winner}
+    timed = [
+        [name, f"{seconds * 1e6:,.1f}", ", ".join(mark for mark in marks if marks[mark] == name)]
+        for name, seconds in result.seconds.items()
+    ]
+    failed = [[name, "", fault] for name, fault in result.faults.items()]
+    console.print_table(["candidate", "us", ""], timed + failed, numeric=["us"])
+    console.say("")

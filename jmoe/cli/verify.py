@@ -2,14 +2,19 @@
 
 import collections
 import dataclasses
-from typing import Annotated, Any
+import functools
+from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
+from jmoe._text import size_text
+from jmoe.aot import layers
 from jmoe.backends import registry
+from jmoe.backends.protocol import Target
 from jmoe.backends.targets import attached_target, parse_target
+from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
-from jmoe.cli.compiling import compile_layers, keep_off_devices
 from jmoe.cli.options import (
     FormatsOption,
     ShapeOption,
@@ -43,22 +48,55 @@ def verify(
         if case:
             raise ValueError("--case chooses cases to run, and --target only compiles")
         chosen = formats or ["fp8", "nvfp4", "int4", "bf16"]
-        passed = compile_layers(parse_target(target), backend, chosen, shape, as_json)
+        passed = _compile_all(parse_target(target), backend, chosen, shape, as_json)
     else:
         if interpret:
-            keep_off_devices()
+            layers.keep_off_devices()
         where = parse_target(target) if target else attached_target()
-        options = {"target": where, "interpret": interpret, "formats": formats, "cases": case}
-        passed = _run_all(backend, options, as_json)
+        make = functools.partial(
+            Suite, target=where, interpret=interpret, formats=formats, cases=case
+        )
+        passed = _run_all(*_suites(backend, make), where, interpret, as_json)
     raise typer.Exit(0 if passed else 1)
 
 
-def _suites(backend: str | None, options: dict[str, Any]) -> tuple[list[Suite], dict[str, str]]:
+def _compile_all(
+    target: Target, backend: str | None, formats: list[str], shape: str, as_json: bool
+) -> bool:
+    """Prints how each format and count of tokens went, and says whether all compiled."""
+    rows = []
+    with console.progress(f"Compiling for {target}", len(formats) * len(layers.TOKENS)) as bar:
+        for row in layers.compile_layers(shape_config(shape), formats, target, backend):
+            rows.append(row)
+            bar.advance()
+    failed = [row for row in rows if row.status == "failed"]
+    if as_json:
+        about = {"target": target.name, "shape": shape, "passed": not failed}
+        console.print_json(about | {"results": rows})
+        return not failed
+    console.say(f"One {shape} layer, compiled for {target} and not run\n")
+    console.print_table(
+        ["format", "backend", "tokens", "result", "scratch"],
+        [(r.format, r.backend, r.tokens, r.status, _scratch(r.scratch_bytes)) for r in rows],
+        numeric=["tokens", "scratch"],
+    )
+    for row in failed:
+        console.say(f"{row.format} at {row.tokens} tokens: {row.detail}")
+    return not failed
+
+
+def _scratch(nbytes: int | None) -> str:
+    return "" if nbytes is None else size_text(nbytes)
+
+
+def _suites(
+    backend: str | None, make: Callable[[str], Suite]
+) -> tuple[list[Suite], dict[str, str]]:
     """A suite for each backend that takes any of the formats, and why the others have none."""
     suites, left_out = [], {}
     for name in [backend] if backend else registry.backend_names():
         try:
-            suite = Suite(name, **options)
+            suite = make(name)
         except registry.BackendUnavailable as error:
             left_out[name] = str(error)
             continue
@@ -75,8 +113,10 @@ def _suites(backend: str | None, options: dict[str, Any]) -> tuple[list[Suite], 
     return suites, left_out
 
 
-def _run_all(backend: str | None, options: dict[str, Any], as_json: bool) -> bool:
-    suites, left_out = _suites(backend, options)
+def _run_all(
+    suites: list[Suite], left_out: dict[str, str], target: Target, interpret: bool, as_json: bool
+) -> bool:
+    """Prints how each backend's cases went, and says whether none failed."""
     results: dict[str, list[Result]] = {suite.name: [] for suite in suites}
     with console.progress("Checking", sum(map(len, suites))) as bar:
         for suite in suites:
@@ -89,11 +129,11 @@ def _run_all(backend: str | None, options: dict[str, Any], as_json: bool) -> boo
     passed = not any(r.status == "failed" for found in results.values() for r in found)
     if as_json:
         rows = [{"backend": b} | dataclasses.asdict(r) for b in results for r in results[b]]
-        where = {"target": options["target"].name, "interpret": options["interpret"]}
+        where = {"target": target.name, "interpret": interpret}
         console.print_json(where | {"passed": passed, "results": rows, "left_out": left_out})
     else:
-        how = "interpreted on the CPU" if options["interpret"] else "run on the device"
-        console.say(f"Conformance for {options['target']}, {how}\n")
+        how = "interpreted on the CPU" if interpret else "run on the device"
+        console.say(f"Conformance for {target}, {how}\n")
         _print_summary(results, left_out)
     return passed
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 import subprocess
 import sys
@@ -12,11 +11,11 @@ import pytest
 from safetensors.numpy import save_file
 
 import jmoe
+from jmoe.aot import layers
 from jmoe.backends import registry
 from jmoe.backends.targets import KNOWN_TARGETS, attached_target
 from jmoe.backends.xla import BACKEND as XLA
 from jmoe.bench import shapes, subjects, timing
-from jmoe.cli import compiling
 from jmoe.cli.app import main
 
 
@@ -105,22 +104,6 @@ def test_bench_reads_a_checkpoint(run, tmp_path, monkeypatch):
     assert "needs about 1.3 GB" in err
 
 
-@pytest.mark.parametrize(
-    ("name", "billions"),
-    [
-        ("granite", 0.0503),
-        ("qwen3-30b-a3b", 0.604),
-        ("mixtral-8x7b", 1.409),
-        ("gpt-oss-20b", 0.796),
-        ("deepseek-v3", 11.27),
-    ],
-)
-def test_the_shapes_have_their_models_sizes(name, billions):
-    config = shapes.shape_config(name)
-    weights = config.num_experts * subjects.expert_bytes(config, "bf16") / 2
-    assert math.isclose(weights, billions * 1e9, rel_tol=1e-3)
-
-
 def test_backends_covers_every_target(run):
     status, out, _ = run("backends --json --quantize nvfp4")
     results = {row["target"]: row for row in json.loads(out)["results"]}
@@ -174,7 +157,7 @@ def test_verify_fails_when_a_backend_is_wrong(run, monkeypatch):
     ],
 )
 def test_verify_compiles_for_an_absent_device(run, monkeypatch, target, backend):
-    monkeypatch.setattr(compiling, "TOKENS", (1,))
+    monkeypatch.setattr(layers, "TOKENS", (1,))
     status, out, _ = run(f"verify --target {target} --quantize int4 --shape granite --json")
     (row,) = json.loads(out)["results"]
     assert (status, row["backend"], row["status"]) == (0, backend, "compiled")
@@ -186,8 +169,8 @@ def abort(*_):
 
 
 def test_a_compiler_that_aborts_fails_its_row(run, monkeypatch):
-    monkeypatch.setattr(compiling, "TOKENS", (1,))
-    monkeypatch.setattr(compiling, "_compile", abort)
+    monkeypatch.setattr(layers, "TOKENS", (1,))
+    monkeypatch.setattr(layers, "_compile", abort)
     status, out, _ = run("verify --target cpu --quantize int4")
     assert status == 1
     assert "int4 at 1 tokens: the compiler aborted" in out

@@ -94,7 +94,7 @@ def test_generate_refuses_bad_input_before_it_reads_weights(run, monkeypatch, wo
 
 
 def test_generate_refuses_a_model_that_does_not_fit(run, monkeypatch):
-    monkeypatch.setattr(generate, "free_memory", lambda: 100_000)
+    monkeypatch.setattr("jmoe.bench.memory.free_memory", lambda: 100_000)
     assert "of which 27.6 kB are experts" in run("generate", MODEL, "Hi", "--quantize", "int4")[2]
 
 
