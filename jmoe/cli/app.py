@@ -1,13 +1,13 @@
 """The commands, and what happens around every one of them."""
 
-import gc
+import itertools
 import os
 import re
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Annotated
+from collections.abc import Collection, Iterator, Sequence
+from typing import Annotated, NoReturn, cast
 
 import typer
 
@@ -15,7 +15,6 @@ from jmoe import __version__
 from jmoe.cli import console
 from jmoe.cli.backends import backends
 from jmoe.cli.bench import bench
-from jmoe.cli.compile_cache import keeping_programs
 from jmoe.cli.eval import eval
 from jmoe.cli.export import export
 from jmoe.cli.generate import generate
@@ -28,10 +27,13 @@ from jmoe.formats.spec import ALIASES, FAMILIES
 
 COMMANDS = (generate, eval, bench, backends, verify, inspect, quantize, export, tune, serve)
 
-#: Options that take several values in a row, and what such a value looks like.
+#: Of any malformed command line. Typer does not export it, and only some versions use click's.
+_UsageError = cast(type[typer.BadParameter], typer.BadParameter.__base__)
+
+#: The options that take several values in a row, for each command that has any.
 _LISTS = {
-    "--tokens": re.compile(r"\d+"),
-    "--quantize": re.compile(rf"({'|'.join([*FAMILIES, *ALIASES])})(-\w+)*", re.IGNORECASE),
+    **dict.fromkeys(["backends", "eval", "serve", "verify"], ("--quantize",)),
+    **dict.fromkeys(["bench", "tune"], ("--quantize", "--tokens")),
 }
 
 #: Signals that end a command. They go by name, since Windows has no SIGHUP.
@@ -50,40 +52,50 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Quantized Mixture-of-Experts for JAX."""
-    # The other commands time or check the compiler's work, or compile little.
-    if context.invoked_subcommand in ("generate", "eval", "quantize"):
-        context.with_resource(keeping_programs())
-        gc.freeze()  # Loading sets off collections, and each would walk all that JAX has imported.
-        context.call_on_close(gc.unfreeze)
 
 
-def _repeat_options(words: Sequence[str]) -> Iterator[str]:
+def _repeat_options(words: Sequence[str], lists: Collection[str]) -> Iterator[str]:
     """`--tokens 1 16` to `--tokens 1 --tokens 16`, the only form that typer takes."""
     option = None
     for previous, word in zip(["", *words], words, strict=False):
-        if (name := word.partition("=")[0]) in _LISTS:
+        if (name := word.partition("=")[0]) in lists:
             option = name
         elif option and previous != option:
-            if _LISTS[option].fullmatch(word):
+            if not word.startswith("-") and _continues(option, word):
                 yield option
             else:
                 option = None
         yield word
 
 
+def _continues(option: str, word: str) -> bool:
+    """Whether `word` is one more value of `option`, rather than an argument such as MODEL."""
+    if option == "--tokens":
+        return word.isdecimal()
+
+    return bool(re.fullmatch(rf"({'|'.join([*FAMILIES, *ALIASES])})(-\w+)*", word, re.IGNORECASE))
+
+
 def _one_line(message: object) -> str:
     return re.sub(r"\s+", " ", re.sub(r"(?<![:.])\s*\n\s*", "; ", str(message).strip()))
 
 
+def _fail(message: str, *, kind: str, status: int, as_json: bool) -> NoReturn:
+    console.note(f"error: {_one_line(message)}")
+    if as_json:
+        console.print_json({"error": _one_line(message), "type": kind})
+    sys.exit(status)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. With `JMOE_TRACEBACK=1`, an error shows its traceback."""
-    words = list(_repeat_options(sys.argv[1:] if arguments is None else arguments))
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    as_json = "--json" in itertools.takewhile(lambda word: word != "--", words)
     # Exiting by an exception lets a command remove what it has half written.
     before = {
         ending: signal.signal(ending, lambda number, _: sys.exit(128 + number))
@@ -93,13 +105,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: console.note(f"warning: {_one_line(text)}")  # type: ignore[assignment]
-            typer.main.get_command(app)(words, prog_name="jmoe")
+            words = list(_repeat_options(words, _LISTS.get(words[0], ()) if words else ()))
+            # In standalone mode, typer itself prints a usage error and exits.
+            run = typer.main.get_command(app)
+            sys.exit(run(words, prog_name="jmoe", standalone_mode=not as_json) or 0)
+    except _UsageError as error:
+        _fail(error.format_message(), kind="UsageError", status=2, as_json=as_json)
     except Exception as error:
         if os.environ.get("JMOE_TRACEBACK"):
             raise
-        kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
-        console.note(f"error: {kind}{_one_line(error)}")
-        sys.exit(1)
+        kind = type(error).__name__
+        message = str(error) if isinstance(error, ValueError | OSError) else f"{kind}: {error}"
+        _fail(message, kind=kind, status=1, as_json=as_json)
     finally:
         for ending, handler in before.items():
             signal.signal(ending, handler)

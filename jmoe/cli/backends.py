@@ -1,15 +1,16 @@
 """`jmoe backends`."""
 
-from typing import Annotated
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jmoe.backends.selection import Selection
-from jmoe.backends.targets import KNOWN_TARGETS, attached_target, parse_target
-from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
 from jmoe.cli.options import FormatsOption, ShapeOption, canonical_formats
-from jmoe.layers.config import select
+
+if TYPE_CHECKING:
+    from jmoe.backends.selection import Selection
 
 
 def backends(
@@ -22,6 +23,10 @@ def backends(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Show which backend each target gets, and why not the others."""
+    from jmoe.backends.targets import KNOWN_TARGETS, attached_target, parse_target
+    from jmoe.bench.shapes import shape_config
+    from jmoe.layers.config import select
+
     config = shape_config(shape)
     formats = canonical_formats(quantize or ["fp8", "nvfp4", "int4"])
     attached = None if target else attached_target().name

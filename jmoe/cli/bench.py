@@ -6,10 +6,6 @@ from typing import Annotated
 import typer
 
 from jmoe._text import size_text
-from jmoe.backends.selection import requested_backends
-from jmoe.bench.measure import measure
-from jmoe.bench.subjects import find_subject
-from jmoe.bench.timing import machine
 from jmoe.cli import console
 from jmoe.cli.options import (
     TOKENS,
@@ -33,6 +29,11 @@ def bench(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Measure one layer's size, error and speed in each format."""
+    from jmoe.backends.selection import requested_backends
+    from jmoe.bench.measure import measure
+    from jmoe.bench.subjects import find_subject
+    from jmoe.bench.timing import machine
+
     asked, counts = canonical_formats(quantize or ()), list(dict.fromkeys(tokens or TOKENS))
     requested_backends(backend)  # A bad name fails now, not after a download.
     subject = find_subject(model, asked, counts, layer=layer)

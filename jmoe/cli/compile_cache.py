@@ -1,13 +1,26 @@
-"""Keeps compiled programs on disk between runs. Only a command does: the setting is global."""
+"""Makes whole models start sooner. Only a command does this, since the settings are global."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import jax
+import typer
 from jax.experimental.compilation_cache import compilation_cache
 
 from jmoe.backends.tuning import cache_path
 from jmoe.cli import console
+
+
+def speed_up_loading(command: typer.Context) -> None:
+    """Until the command ends. Call it after the command's imports.
+
+    It is for the commands that go through a whole model. The others time or check the compiler's
+    work, or compile little.
+    """
+    command.with_resource(keeping_programs())
+    gc.freeze()  # Loading sets off collections, and each would walk all that JAX has imported.
+    command.call_on_close(gc.unfreeze)
 
 
 @contextlib.contextmanager

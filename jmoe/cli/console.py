@@ -1,6 +1,7 @@
 """What the commands share: results go to standard output, and all else to standard error.
 
-A command reports bad input by raising ValueError or OSError, which `main` prints as one line.
+A command reports bad input by raising ValueError or OSError, which `main` prints as one line,
+and under `--json` also as an object in place of the result.
 Text may come from any file, so commands print only through this module, which escapes it.
 """
 

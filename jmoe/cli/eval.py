@@ -1,24 +1,22 @@
 """`jmoe eval`: what each format saves, and what it costs in quality."""
 
+from __future__ import annotations
+
 import codecs
 import io
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jmoe._text import size_text
-from jmoe.backends.selection import requested_backends
-from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.cli import console, eval_plot
 from jmoe.cli.eval_plot import Report
 from jmoe.cli.options import BackendOption, DtypeOption, Model, Precision, Revision, layer_format
-from jmoe.formats.spec import Format
-from jmoe.layers.config import LayerFormat, projection_formats
-from jmoe.models.generation import check_ids
-from jmoe.models.load import ModelReader
-from jmoe.models.quality import evaluate, windows_of
-from jmoe.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jmoe.formats.spec import Format
+    from jmoe.layers.config import LayerFormat
 
 FORMATS = ("fp8", "nvfp4", "int4")
 #: Attention holds the square of this many scores for each head.
@@ -28,6 +26,7 @@ _CHARACTERS = 256
 
 
 def eval(
+    command: typer.Context,
     model: Model,
     text: Annotated[Path, typer.Option(metavar="FILE", help="A text file to predict.")],
     quantize: Annotated[
@@ -55,6 +54,16 @@ def eval(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Measure a model's size, perplexity, KL and top-1 agreement in each format."""
+    from jmoe.backends.selection import requested_backends
+    from jmoe.checkpoints.checkpoint import Checkpoint
+    from jmoe.cli.compile_cache import speed_up_loading
+    from jmoe.layers.config import projection_formats
+    from jmoe.models.generation import check_ids
+    from jmoe.models.load import ModelReader
+    from jmoe.models.quality import evaluate, windows_of
+    from jmoe.models.tokenizer import Tokenizer
+
+    speed_up_loading(command)
     requested_backends(backend)  # All that can be wrong is found before any weight is downloaded.
     if plot:
         eval_plot.check(plot := plot.expanduser(), overwrite)
@@ -108,7 +117,11 @@ def eval(
     }
     (console.print_json if as_json else _print)(report)
     if plot:
-        eval_plot.write(report, plot)
+        try:
+            eval_plot.write(report, plot)
+        except OSError as error:  # Not for `main`, which under --json would print a second object.
+            console.note(f"error: {error}")
+            raise typer.Exit(1) from error
 
 
 def _name(parts: dict[str, Format]) -> str:

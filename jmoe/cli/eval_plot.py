@@ -7,10 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-import numpy as np
-
-from jmoe._files import Destination
-
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -59,12 +55,15 @@ def check(path: Path, overwrite: bool) -> None:
 
 
 def write(report: Report, path: Path) -> None:
+    from jmoe._files import Destination
+
     with Destination(path.parent, (path.name,), overwrite=True).staging() as folder:
         draw(report).savefig(folder / path.name, format=path.suffix[1:].lower(), dpi=150)
 
 
 def draw(report: Report) -> "Figure":
     """A bar chart for each figure, above the stored model's load on each expert."""
+    import numpy as np
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 

@@ -8,14 +8,8 @@ from typing import Annotated
 import typer
 
 from jmoe._text import size_text
-from jmoe.backends.registry import FALLBACK, PROVEN
-from jmoe.checkpoints import load_layer
 from jmoe.cli import console
 from jmoe.cli.options import Model, Revision, layer_format
-from jmoe.export import to_onnx, to_stablehlo
-from jmoe.export.onnx_files import onnx_destination
-from jmoe.export.stablehlo import check_sizes, export_target, stablehlo_destination
-from jmoe.layers.config import select
 
 
 def export(
@@ -54,6 +48,13 @@ def export(
     json: console.JsonFlag = False,
 ) -> None:
     """Write one MoE layer as StableHLO, or as an ONNX QMoE node, with its weights still packed."""
+    from jmoe.backends.registry import FALLBACK, PROVEN
+    from jmoe.checkpoints import load_layer
+    from jmoe.export import to_onnx, to_stablehlo
+    from jmoe.export.onnx_files import onnx_destination
+    from jmoe.export.stablehlo import check_sizes, export_target, stablehlo_destination
+    from jmoe.layers.config import select
+
     is_onnx = out.suffix.lower() == ".onnx"
     dtype = dtype or ("float32" if is_onnx else "bfloat16")
     if dtype not in ("float32", "bfloat16", "float16"):

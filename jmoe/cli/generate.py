@@ -6,20 +6,12 @@ from typing import Annotated
 
 import typer
 
-from jmoe.backends.selection import requested_backends
-from jmoe.backends.targets import attached_target
-from jmoe.bench.memory import check_fits
-from jmoe.checkpoints.checkpoint import Checkpoint
-from jmoe.checkpoints.source import Hub
 from jmoe.cli import console
 from jmoe.cli.options import BackendOption, DtypeOption, Model, Precision, Revision, layer_format
-from jmoe.layers.moe import MoE
-from jmoe.models import generation
-from jmoe.models.load import ModelReader
-from jmoe.models.tokenizer import Tokenizer
 
 
 def generate(
+    command: typer.Context,
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message.")],
     quantize: Annotated[
@@ -40,6 +32,18 @@ def generate(
     ] = False,
 ) -> None:
     """Stream a model's answer to a prompt, then print its speed and backend."""
+    from jmoe.backends.selection import requested_backends
+    from jmoe.backends.targets import attached_target
+    from jmoe.bench.memory import check_fits
+    from jmoe.checkpoints.checkpoint import Checkpoint
+    from jmoe.checkpoints.source import Hub
+    from jmoe.cli.compile_cache import speed_up_loading
+    from jmoe.layers.moe import MoE
+    from jmoe.models import generation
+    from jmoe.models.load import ModelReader
+    from jmoe.models.tokenizer import Tokenizer
+
+    speed_up_loading(command)
     began = time.perf_counter()
     requested_backends(backend)  # All that can be wrong is found before any weight is downloaded.
     format = None if quantize is None else layer_format(quantize)

@@ -1,19 +1,20 @@
 """`jmoe inspect`: what a checkpoint holds, and how it would run, before it is downloaded."""
 
+from __future__ import annotations
+
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jmoe._config import load_config
 from jmoe._text import size_text
-from jmoe.backends.protocol import Target
-from jmoe.backends.targets import resolve_target
-from jmoe.bench.memory import device_memory
-from jmoe.checkpoints.checkpoint import Checkpoint, format_layers
-from jmoe.checkpoints.summary import Summary, summarize
 from jmoe.cli import console
 from jmoe.cli.options import Model, Revision
+
+if TYPE_CHECKING:
+    from jmoe.backends.protocol import Target
+    from jmoe.checkpoints.summary import Summary
 
 
 def inspect(
@@ -29,6 +30,11 @@ def inspect(
     json: console.JsonFlag = False,
 ) -> None:
     """Show a model's family, formats, backend and size, from its config and headers alone."""
+    from jmoe.backends.targets import resolve_target
+    from jmoe.bench.memory import device_memory
+    from jmoe.checkpoints.checkpoint import Checkpoint
+    from jmoe.checkpoints.summary import summarize
+
     if memory is not None and not 0 < memory < math.inf:
         raise ValueError(f"--memory is {memory}; it should be a positive number of gigabytes")
     checkpoint = Checkpoint(model, revision=revision, headers_only=True)
@@ -98,6 +104,8 @@ def inspect(
 
 
 def _print_groups(summary: Summary, target: Target) -> None:
+    from jmoe.checkpoints.checkpoint import format_layers
+
     def describe(formats: dict[str, str], prefix: str) -> str:
         parts = {part: formats.get(prefix + part, "none") for part in ("gate", "up", "down")}
         if len(set(parts.values())) == 1:

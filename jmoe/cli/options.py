@@ -1,15 +1,17 @@
 """Options that several commands take."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jmoe._config import load_config
-from jmoe.formats.spec import parse_format
-from jmoe.layers.config import LayerFormat
-from jmoe.layers.experts import PROJECTIONS
+
+if TYPE_CHECKING:
+    from jmoe.layers.config import LayerFormat
 
 SHAPES = tuple(load_config("models"))
 TOKENS = (1, 16, 512)
@@ -48,11 +50,16 @@ DtypeOption = Annotated[Precision, typer.Option(help="The least precision of the
 
 def canonical_formats(names: Sequence[str]) -> list[str]:
     """Each format once. A bad name raises here, before any work is done."""
+    from jmoe.formats.spec import parse_format
+
     return list(dict.fromkeys(str(parse_format(name)) for name in names))
 
 
 def layer_format(text: str) -> LayerFormat:
     """One format, or one for each projection, as in `gate=int2,up=int2,down=int4`."""
+    from jmoe.formats.spec import parse_format
+    from jmoe.layers.experts import PROJECTIONS
+
     if "=" not in text:
         return parse_format(text)
     pairs = [part.partition("=") for part in text.split(",")]

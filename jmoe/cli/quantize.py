@@ -6,17 +6,22 @@ from typing import Annotated
 import typer
 
 from jmoe._text import size_text
-from jmoe.checkpoints.checkpoint import Checkpoint
-from jmoe.checkpoints.write import Conversion
 from jmoe.cli import console
 from jmoe.cli.options import Model, Revision, layer_format
 
 
 def quantize(
+    command: typer.Context,
     model: Model,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
     format: Annotated[
-        str, typer.Option(help="Such as fp8, nvfp4, int4-g128, or gate=int2,up=int2,down=int4.")
+        str,
+        typer.Option(
+            "--quantize",
+            "--format",
+            metavar="F",
+            help="Such as fp8, nvfp4, int4-g128, or gate=int2,up=int2,down=int4.",
+        ),
     ],
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint that is at OUT.")
@@ -25,6 +30,11 @@ def quantize(
     json: console.JsonFlag = False,
 ) -> None:
     """Write a checkpoint with the experts quantized and the rest copied."""
+    from jmoe.checkpoints.checkpoint import Checkpoint
+    from jmoe.checkpoints.write import Conversion
+    from jmoe.cli.compile_cache import speed_up_loading
+
+    speed_up_loading(command)
     formats = layer_format(format)
     checkpoint = Checkpoint(model, revision=revision)
     conversion = Conversion(checkpoint, out.expanduser(), formats, overwrite=overwrite)

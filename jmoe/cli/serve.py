@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from jmoe.cli.options import Model, layer_format
-from jmoe.serving import sglang_launch
 
 
 def serve(
@@ -23,6 +22,8 @@ def serve(
     ] = None,
 ) -> None:
     """Start sglang-jax's server on 127.0.0.1, with jmoe computing the experts."""
+    from jmoe.serving import sglang_launch
+
     if quantize and len(quantize) > 1:
         raise ValueError(f"--quantize is {' and '.join(quantize)}; a server takes one format")
     if flags and not flags[0].startswith("-"):

@@ -1,16 +1,12 @@
 """`jmoe tune`."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jmoe.backends.selection import requested_backends
-from jmoe.backends.tuning import cache_path
-from jmoe.bench.subjects import find_subject
-from jmoe.bench.timing import machine
-from jmoe.bench.tune import tune_format
-from jmoe.bench.tuner import Result
 from jmoe.cli import console
 from jmoe.cli.options import (
     TOKENS,
@@ -20,7 +16,9 @@ from jmoe.cli.options import (
     TokensOption,
     canonical_formats,
 )
-from jmoe.formats.activation_formats import parse_activation_format
+
+if TYPE_CHECKING:
+    from jmoe.bench.tuner import Result
 
 
 def tune(
@@ -38,6 +36,13 @@ def tune(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Time a backend's tile choices on this device, and save the fastest."""
+    from jmoe.backends.selection import requested_backends
+    from jmoe.backends.tuning import cache_path
+    from jmoe.bench.subjects import find_subject
+    from jmoe.bench.timing import machine
+    from jmoe.bench.tune import tune_format
+    from jmoe.formats.activation_formats import parse_activation_format
+
     asked, counts = canonical_formats(quantize or ()), list(dict.fromkeys(tokens or TOKENS))
     parse_activation_format(activation_format)
     requested_backends(backend)

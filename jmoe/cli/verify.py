@@ -1,26 +1,26 @@
 """`jmoe verify`."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jmoe._text import size_text
-from jmoe.aot import layers
-from jmoe.backends import registry
-from jmoe.backends.protocol import Target
-from jmoe.backends.targets import attached_target, parse_target
-from jmoe.bench.shapes import shape_config
 from jmoe.cli import console
 from jmoe.cli.options import (
     FormatsOption,
     ShapeOption,
     canonical_formats,
 )
-from jmoe.conformance import Result, Suite
+
+if TYPE_CHECKING:
+    from jmoe.backends.protocol import Target
+    from jmoe.conformance import Result, Suite
 
 
 def verify(
@@ -41,6 +41,10 @@ def verify(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Check the backends on this device, or compile for another."""
+    from jmoe.aot import layers
+    from jmoe.backends.targets import attached_target, parse_target
+    from jmoe.conformance import Suite
+
     formats = canonical_formats(quantize) if quantize else None
     if interpret and not target:
         raise ValueError("--interpret needs a --target whose kernels to interpret")
@@ -64,6 +68,9 @@ def _compile_all(
     target: Target, backend: str | None, formats: list[str], shape: str, as_json: bool
 ) -> bool:
     """Prints how each format and count of tokens went, and says whether all compiled."""
+    from jmoe.aot import layers
+    from jmoe.bench.shapes import shape_config
+
     rows = []
     with console.progress(f"Compiling for {target}", len(formats) * len(layers.TOKENS)) as bar:
         for row in layers.compile_layers(shape_config(shape), formats, target, backend):
@@ -93,6 +100,8 @@ def _suites(
     backend: str | None, make: Callable[[str], Suite]
 ) -> tuple[list[Suite], dict[str, str]]:
     """A suite for each backend that takes any of the formats, and why the others have none."""
+    from jmoe.backends import registry
+
     suites, left_out = [], {}
     for name in [backend] if backend else registry.backend_names():
         try:

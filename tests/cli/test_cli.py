@@ -194,8 +194,8 @@ def test_a_compiler_that_aborts_fails_its_row(run, monkeypatch):
 )
 def test_bad_input_is_one_line(run, line, cause):
     status, out, err = run(line, "--json")
-    assert (status, out) == (1, "")
-    assert err.startswith("error: ") and err.count("\n") == 1
+    assert (status, err) == (1, f"error: {json.loads(out)['error']}\n")
+    assert err.count("\n") == 1
     assert cause in err
 
 

@@ -8,7 +8,7 @@ import pytest
 from model_support import MODELS, edit_json, edited, expected, tiny
 
 from jmoe._text import printable
-from jmoe.cli import eval_plot, generate
+from jmoe.cli import eval_plot
 from jmoe.cli.app import main
 from jmoe.models import load_tokenizer
 
@@ -87,7 +87,7 @@ def test_a_model_with_no_chat_template_continues_the_prompt(run, tmp_path):
     ],
 )
 def test_generate_refuses_bad_input_before_it_reads_weights(run, monkeypatch, words, message):
-    monkeypatch.delattr(generate.ModelReader, "model")
+    monkeypatch.delattr("jmoe.models.load.ModelReader.model")
     status, out, err = run("generate", MODEL, *words)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
