@@ -23,7 +23,6 @@ from jmoe.cli.quantize import quantize
 from jmoe.cli.serve import serve
 from jmoe.cli.tune import tune
 from jmoe.cli.verify import verify
-from jmoe.formats.spec import ALIASES, FAMILIES
 
 COMMANDS = (generate, eval, bench, backends, verify, inspect, quantize, export, tune, serve)
 
@@ -77,6 +76,7 @@ def _continues(option: str, word: str) -> bool:
     """Whether `word` is one more value of `option`, rather than an argument such as MODEL."""
     if option == "--tokens":
         return word.isdecimal()
+    from jmoe.formats.spec import ALIASES, FAMILIES
 
     return bool(re.fullmatch(rf"({'|'.join([*FAMILIES, *ALIASES])})(-\w+)*", word, re.IGNORECASE))
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
+from jmoe._files import Destination
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -55,8 +57,6 @@ def check(path: Path, overwrite: bool) -> None:
 
 
 def write(report: Report, path: Path) -> None:
-    from jmoe._files import Destination
-
     with Destination(path.parent, (path.name,), overwrite=True).staging() as folder:
         draw(report).savefig(folder / path.name, format=path.suffix[1:].lower(), dpi=150)
 
