@@ -15,8 +15,8 @@ from jmoe import _compat
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
-def check_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} is {value!r}; it should be a positive integer")
 
 
@@ -56,7 +56,7 @@ def settle_fields(record: Any) -> None:
         object.__setattr__(record, name, value)
 
 
-def check_type(name: str, value: Any, *kinds: type | None) -> None:
+def check_type(name: str, value: object, *kinds: type | None) -> None:
     if not any(value is None if kind is None else isinstance(value, kind) for kind in kinds):
         wanted = " or ".join("None" if kind is None else kind.__name__ for kind in kinds)
         raise TypeError(f"{name} is {value!r}; its type should be {wanted}")
@@ -83,14 +83,14 @@ def compute_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(name)
 
 
-def float_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
+def float_array(name: str, value: object, *, batch: bool = False) -> jax.Array:
     array = any_array(name, value, batch=batch)
     if array.dtype.name not in FLOATS:
         raise TypeError(f"{name} has dtype {array.dtype}; it should be one of {', '.join(FLOATS)}")
     return array
 
 
-def integer_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
+def integer_array(name: str, value: object, *, batch: bool = False) -> jax.Array:
     array = any_array(name, value, batch=batch)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {array.dtype}; it should hold integers")
@@ -102,7 +102,7 @@ def at_most_float32(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if array.dtype == jnp.float64 else array
 
 
-def any_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
+def any_array(name: str, value: object, *, batch: bool = False) -> jax.Array:
     """`value` as an array. With `batch`, it must go nowhere but to a jitted function.
 
     A batch from the host then stays there, as `jnp.asarray` would keep a program for each shape.
@@ -120,7 +120,7 @@ def any_array(name: str, value: Any, *, batch: bool = False) -> jax.Array:
         raise TypeError(f"{name} is a {type(value).__name__}; it should be an array") from error
 
 
-def _saturated(value: Any) -> Any:
+def _saturated(value: object) -> object:
     """Integers that JAX would cut to 32 bits, clipped to that range so that they cannot wrap."""
     if type(value) is int:
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(int))

@@ -50,7 +50,7 @@ def shapes_on(device: jax.Device, args: Any) -> tuple[Any, jax.sharding.Mesh]:
     ), mesh
 
 
-def compile_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
+def compile_for(target: Target, fn: Callable[..., object], *args: object) -> jax.stages.Compiled:
     """`fn` compiled for `target`. `args` are pytrees of arrays, or of their shapes.
 
     If they are sharded over a mesh of `absent_devices`, it is compiled for that mesh.

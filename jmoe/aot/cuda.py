@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -86,7 +85,7 @@ def absent_devices(target: Target, count: int) -> list[jax.Device]:
     ).devices
 
 
-def compile_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
+def compile_for(target: Target, fn: Callable[..., object], *args: object) -> jax.stages.Compiled:
     """`fn` compiled for `target`. Of `args`, only shapes, types and a mesh of them are used."""
     shapes, _ = shapes_on(absent_devices(target, 1)[0], args)
     from pallas_kernels.gpu.compat import assume_architecture

@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -66,13 +65,13 @@ def absent_devices(target: Target, count: int) -> list[jax.Device]:
     raise ValueError(f"count is {count}; for {target} it should be at most {len(devices)}")
 
 
-def lower_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
+def lower_for(target: Target, fn: Callable[..., object], *args: object) -> jax.stages.Lowered:
     """`fn` lowered for `target`. Of `args`, only shapes, types and a mesh of them are used."""
     shapes, mesh = shapes_on(absent_devices(target, 1)[0], args)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Tells Pallas which chip it is for.
         return jax.jit(fn).lower(*shapes)
 
 
-def compile_for(target: Target, fn: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
+def compile_for(target: Target, fn: Callable[..., object], *args: object) -> jax.stages.Compiled:
     """`lower_for`, compiled."""
     return lower_for(target, fn, *args).compile()

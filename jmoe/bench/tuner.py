@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe._math import ceil_div
 from jmoe.backends import tuning
 from jmoe.bench.timing import MIN_SECONDS, calls_per_batch, uncached
 from jmoe.layers.forward import Layer, Routes, forward
@@ -99,7 +100,7 @@ class Workload:
 
     @cached_property
     def _expected(self) -> jax.Array:
-        rows = -(-CHECKED_TOKENS // self._tokens) * self._tokens
+        rows = ceil_div(CHECKED_TOKENS, self._tokens) * self._tokens
         return self._reference.run_experts(*(a[:rows] for a in self._flat))
 
     def _start(self, picks: Mapping[str, str], pool: ThreadPoolExecutor) -> Callable[[], Program]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jmoe._math import ceil_div
 from jmoe.checkpoints.checkpoint import PROJECTION_NAMES
 from jmoe.checkpoints.matrix import Arrays, pack_rows
 from jmoe.formats.spec import MXFP8, Format
@@ -40,14 +41,14 @@ def tensor_types(format: Format, k: int, n: int) -> dict[str, tuple[str, tuple[i
     types: dict[str, tuple[str, tuple[int, ...]]] = {}
     types["weight_scale"] = (_SCALE_DTYPES[str(format.scale)], grid)
     if format.is_integer:
-        types["weight_packed"] = ("I32", (n, -(-k * format.bits // 32)))
+        types["weight_packed"] = ("I32", (n, ceil_div(k * format.bits, 32)))
         types["weight_shape"] = ("I64", (2,))
     elif format.element == "e2m1":
         types["weight_packed"] = ("U8", (n, k // 2))
     else:
         types["weight"] = ("F8_E4M3", (n, k))
     if format.zero_points:
-        types["weight_zero_point"] = ("I32", (-(-n * format.bits // 32), columns))
+        types["weight_zero_point"] = ("I32", (ceil_div(n * format.bits, 32), columns))
     if format.expert_scale:
         types["weight_global_scale"] = ("F32", (1,))
     return types

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jmoe._math import ceil_div
 from jmoe._text import printable
 from jmoe.checkpoints.matrix import (
     FLOATS,
@@ -87,7 +88,7 @@ def _packed_integers(module: Module, quantization: Quantization) -> Stored:
     quantization.require(module, "compressed-tensors")
     scheme = quantization.compressed_tensors(module, "int")
     n, k, bits = module.n, module.k, scheme.format.bits
-    words = module.take("weight_packed", ["I32"], (n, -(-k * bits // 32)))
+    words = module.take("weight_packed", ["I32"], (n, ceil_div(k * bits, 32)))
     format, read_scales = _scales(module, "weight_scale", scheme.format)
     shape = zero_points = None
     if "weight_shape" in module.tensors:
@@ -98,7 +99,9 @@ def _packed_integers(module: Module, quantization: Quantization) -> Stored:
         if found and found.dtype == "I8":  # Older releases do not pack them.
             zero_points = module.take("weight_zero_point", ["I8"], *_grids(module, format))
         else:
-            zero_points = module.take("weight_zero_point", ["I32"], (-(-rows * bits // 32), groups))
+            zero_points = module.take(
+                "weight_zero_point", ["I32"], (ceil_div(rows * bits, 32), groups)
+            )
 
     def read() -> Arrays:
         if shape and (sizes := shape.read().tolist())[-2:] != [n, k]:
@@ -137,7 +140,7 @@ def _modelopt_nvfp4(module: Module, quantization: Quantization) -> Stored:
 def _e2m1(
     module: Module, format: Format, codes: str, global_scale: str, *, divides: bool
 ) -> Callable[[], Arrays]:
-    pairs = module.take(codes, ["U8"], (module.n, -(-module.k // 2)))
+    pairs = module.take(codes, ["U8"], (module.n, ceil_div(module.k, 2)))
     _, read_scales = _scales(module, "weight_scale", format)
     overall = module.take(global_scale, FLOATS, *_SCALAR) if format.expert_scale else None
 
@@ -156,12 +159,12 @@ def _e2m1(
 def _mxfp4_blocks(module: Module, quantization: Quantization) -> Stored:
     """gpt-oss's MXFP4."""
     quantization.require(module, "mxfp4")
-    blocks = module.take("blocks", ["U8"], (module.n, -(-module.k // 32), 16))
+    blocks = module.take("blocks", ["U8"], (module.n, ceil_div(module.k, 32), 16))
     format, read_scales = _scales(module, "scales", FAMILIES["mxfp4"])
 
     def read() -> Arrays:
         codes = rows_to_codes(
-            blocks.read().reshape(module.n, -1)[:, : -(-module.k // 2)], 4, module.k
+            blocks.read().reshape(module.n, -1)[:, : ceil_div(module.k, 2)], 4, module.k
         )
         return {"codes": codes, "scales": read_scales()}
 
@@ -174,8 +177,8 @@ def _gptq_or_awq(module: Module, quantization: Quantization) -> Stored:
     awq = quantization.method == "awq"
     format, rule = (quantization.awq(), None) if awq else quantization.gptq(module)
     n, k, bits = module.n, module.k, format.bits
-    groups, words_along_n = format.scale_shape(k, n)[0], -(-n * bits // 32)
-    shape = (k, words_along_n) if awq else (-(-k * bits // 32), n)
+    groups, words_along_n = format.scale_shape(k, n)[0], ceil_div(n * bits, 32)
+    shape = (k, words_along_n) if awq else (ceil_div(k * bits, 32), n)
     words = module.take("qweight", ["I32"], shape)
     scales = module.take("scales", FLOATS, (groups, n))
     zeros = module.take("qzeros", ["I32"], (groups, words_along_n))

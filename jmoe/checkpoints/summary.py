@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from jmoe._math import ceil_div
 from jmoe.backends.protocol import Target
 from jmoe.backends.selection import Selection
 from jmoe.checkpoints.checkpoint import Checkpoint
@@ -39,7 +40,7 @@ class Summary:
 
     def bytes_per_device(self, devices: int) -> int:
         """With the routed experts split evenly, and everything else on every device."""
-        return -(-self.expert_bytes // devices) + self.other_bytes
+        return ceil_div(self.expert_bytes, devices) + self.other_bytes
 
 
 def summarize(checkpoint: Checkpoint, target: Target) -> Summary:

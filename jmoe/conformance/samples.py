@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jmoe._math import ceil_div
 from jmoe.conformance.reference import VALUES
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.spec import FLOAT_DTYPES, Format
@@ -51,7 +52,7 @@ class Sample:
         arrays: dict[str, Any] = dict(self.extras)
         if self.format.is_quantized:
             per_word = 32 // self.format.bits
-            words = np.zeros((experts, -(-k // per_word), n), np.uint32)
+            words = np.zeros((experts, ceil_div(k, per_word), n), np.uint32)
             for field in range(per_word):
                 rows = self.codes[:, field::per_word].astype(np.uint32)
                 words[:, : rows.shape[1]] |= rows << (field * self.format.bits)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.backends.protocol import Backend, Problem, Projection, Target
 from jmoe.backends.registry import FALLBACK
@@ -68,7 +69,7 @@ class Trial:
     def sample(self, shape: tuple[int, int, int]) -> Sample:
         return random_sample(self.rng, self.format, shape)
 
-    def tokens(self, rows: int, width: int, dtype: Any = None) -> np.ndarray:
+    def tokens(self, rows: int, width: int, dtype: DTypeLike | None = None) -> np.ndarray:
         return self.rng.standard_normal((rows, width), np.float32).astype(dtype or self.dtype)
 
     def compare(self, actual: object, expected: np.ndarray) -> float:
@@ -100,7 +101,12 @@ class Trial:
         return moe.prepare(**self._where())
 
     def multiply(
-        self, x: Any, weights: Any, sizes: list[int], offset: Any = 0, out_dtype: Any = jnp.float32
+        self,
+        x: ArrayLike,
+        weights: QuantizedWeights | ArrayLike,
+        sizes: list[int],
+        offset: int = 0,
+        out_dtype: DTypeLike = jnp.float32,
     ) -> jax.Array:
         """`grouped_matmul` on prepared weights, with traced sizes and offset."""
         group_sizes = np.array(sizes, int)  # 64 bits wide where JAX allows that.

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.formats.elements import CODE_DTYPES, MINIFLOATS, SCALE_DTYPES
 from jmoe.formats.packed import PackedWeights, pack_fields, portable_shapes
-from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
-from jmoe.formats.stacking import Arrays, check_stack_shape, is_traced, stack_experts
+from jmoe.formats.spec import FLOAT_DTYPES, Format, names_scale_type, parse_format
+from jmoe.formats.stacking import Arrays, check_weights_shape, is_traced, stack_experts
+
+#: On the host, where it can be checked, unless it is traced.
+Values = np.ndarray | jax.Array
 
 _FORMATS_WITH = {
     "scales": "quantized formats",
@@ -23,13 +26,13 @@ _FORMATS_WITH = {
 
 
 def from_arrays(
-    codes: Any,
-    scales: Any,
+    codes: ArrayLike,
+    scales: ArrayLike | None,
     format: str | Format,
     *,
-    zero_points: Any = None,
-    expert_scales: Any = None,
-    permutation: Any = None,
+    zero_points: ArrayLike | None = None,
+    expert_scales: ArrayLike | None = None,
+    permutation: ArrayLike | None = None,
 ) -> PackedWeights:
     """Packs one code per weight. Values are checked unless they are traced.
 
@@ -52,12 +55,12 @@ def from_arrays(
         "expert_scales": expert_scales,
         "permutation": permutation,
     }
-    arrays: dict[str, Any] = {
+    arrays: dict[str, Values] = {
         name: jnp.asarray(value) if is_traced(value) else np.asarray(value)
         for name, value in given.items()
         if value is not None
     }
-    check_stack_shape("codes", np.shape(codes))
+    check_weights_shape("codes", np.shape(codes))
     format = _with_scale_type(format, arrays.get("scales"))
     _check_shapes(arrays, format)
     codes = arrays.pop("codes")
@@ -80,7 +83,7 @@ def from_arrays(
             f"each of 0 to {codes.shape[1] - 1} once",
         )
         arrays["permutation"] = order.astype(np.int32)
-    offset: Any = 0
+    offset: jax.Array | int = 0
     if format.is_integer:
         offset = _integer_offset(codes, arrays.get("zero_points"), format)
     else:
@@ -105,20 +108,19 @@ def _pack_codes(codes: jax.Array, offset: jax.Array, format: Format) -> Arrays:
     return {"codes": pack_fields(codes, format.bits)}
 
 
-def _with_scale_type(name: str | Format, scales: Any) -> Format:
+def _with_scale_type(name: str | Format, scales: Values | None) -> Format:
     """The format, with the type of `scales` unless its family or a suffix fixes another."""
     format = parse_format(name)
-    suffixes = str(name).lower().split("-")[1:]
-    if scales is None or format.scale not in FLOAT_DTYPES or format.scale in suffixes:
+    if scales is None or format.scale not in FLOAT_DTYPES or names_scale_type(name):
         return format
     types = [*FLOAT_DTYPES] if format.is_integer else [*FLOAT_DTYPES, "e8m0"]
     scale = next((t for t in types if SCALE_DTYPES[t] == scales.dtype), "f32")
     return dataclasses.replace(format, scale=scale)
 
 
-def _check_shapes(arrays: dict[str, Any], format: Format) -> None:
-    shape = arrays["codes"].shape
-    expected = portable_shapes(format, shape)
+def _check_shapes(arrays: dict[str, Values], format: Format) -> None:
+    experts, k, n = shape = arrays["codes"].shape
+    expected = portable_shapes(format, (experts, k, n))
     for name, users in _FORMATS_WITH.items():
         if name in arrays and name not in expected:
             raise ValueError(f"{name} was given, but {format} does not use it; only {users} do")
@@ -131,7 +133,9 @@ def _check_shapes(arrays: dict[str, Any], format: Format) -> None:
             )
 
 
-def _require(name: str, array: Any, holds: Callable[[np.ndarray], Any], what: str) -> None:
+def _require(
+    name: str, array: Values, holds: Callable[[np.ndarray], np.ndarray], what: str
+) -> None:
     """Checks one expert at a time, in NumPy, which unlike XLA keeps subnormals and 64 bits."""
     if is_traced(array):
         return
@@ -144,7 +148,7 @@ def _require(name: str, array: Any, holds: Callable[[np.ndarray], Any], what: st
             raise ValueError(f"{name} of expert {index} should hold {what}{found}")
 
 
-def _check_floats(name: str, array: Any, dtype: Any) -> None:
+def _check_floats(name: str, array: Values, dtype: DTypeLike) -> None:
     """Requires finite values that `dtype` holds exactly, or its bit patterns as uint8."""
     target = jnp.dtype(dtype)
     if array.dtype == np.uint8 and target.itemsize == 1:
@@ -165,7 +169,7 @@ def _check_floats(name: str, array: Any, dtype: Any) -> None:
         _require(name, array, exact, f"values that {target} holds exactly, and no NaN or infinity")
 
 
-def _convert(name: str, array: Any, dtype: Any) -> Any:
+def _convert(name: str, array: Values, dtype: DTypeLike) -> Values:
     """`array` as `dtype`, or as its uint8 bit patterns if that is an 8-bit float."""
     _check_floats(name, array, dtype)
     if array.dtype == np.uint8:
@@ -174,13 +178,13 @@ def _convert(name: str, array: Any, dtype: Any) -> Any:
     return array.view(np.uint8) if array.dtype.itemsize == 1 else array
 
 
-def _integers(name: str, array: Any) -> Any:
+def _integers(name: str, array: Values) -> Values:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} has dtype {array.dtype}; it should hold integers")
     return array
 
 
-def _integer_offset(codes: Any, zero_points: Any, format: Format) -> Any:
+def _integer_offset(codes: Values, zero_points: Values | None, format: Format) -> jax.Array | int:
     """What makes the codes and zero points unsigned: `2 ** (bits - 1)` if signed, else 0."""
     half = 2 ** (format.bits - 1)
     arrays = {"codes": _integers("codes", codes)}

@@ -21,13 +21,14 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jmoe._math import ceil_div
 from jmoe.formats.spec import FLOAT_DTYPES, Format
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedWeights:
-    """A stack of `[k, n]` expert matrices, in the portable layout or in a backend's own.
+    """A `[k, n]` matrix for each expert, in the portable layout or in a backend's own.
 
     In every layout, the first axis of every array counts experts.
     """
@@ -55,7 +56,7 @@ def portable_shapes(format: Format, shape: tuple[int, int, int]) -> dict[str, ja
         return {"codes": jax.ShapeDtypeStruct(shape, FLOAT_DTYPES[format.element])}
     blocks = (experts, *format.scale_shape(k, n))
     shapes = {
-        "codes": jax.ShapeDtypeStruct((experts, -(-k * format.bits // 32), n), jnp.uint32),
+        "codes": jax.ShapeDtypeStruct((experts, ceil_div(k * format.bits, 32), n), jnp.uint32),
         "scales": jax.ShapeDtypeStruct(blocks, FLOAT_DTYPES.get(str(format.scale), jnp.uint8)),
     }
     if format.zero_points:
@@ -76,7 +77,7 @@ def pack_fields(fields: jax.Array, bits: int) -> jax.Array:
     *lead, k, n = fields.shape
     per_word = 32 // bits
     fields = jnp.pad(fields, [(0, 0)] * len(lead) + [(0, -k % per_word), (0, 0)])
-    fields = fields.reshape(*lead, -(-k // per_word), per_word, n).astype(jnp.uint32)
+    fields = fields.reshape(*lead, ceil_div(k, per_word), per_word, n).astype(jnp.uint32)
     words = fields[..., 0, :]
     for j in range(1, per_word):
         words |= fields[..., j, :] << (j * bits)

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jmoe.formats.elements import MINIFLOATS, decode_scales, encode_scales
 from jmoe.formats.packed import PackedWeights, from_blocks, pack_fields, to_blocks
 from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
-from jmoe.formats.stacking import Arrays, check_stack_shape, is_traced, stack_experts
+from jmoe.formats.stacking import Arrays, check_weights_shape, is_traced, stack_experts
 
 _WITHIN_BLOCK = (1, 3)
 _UNROLL = 32
@@ -31,27 +30,31 @@ def scale_partner(name: str, formats: Mapping[str, Format]) -> str | None:
 
 
 def quantize(
-    weights: Any, format: str | Format, *, method: str = "search", partner: ArrayLike | None = None
+    weights: ArrayLike,
+    format: str | Format,
+    *,
+    method: str = "search",
+    partner: ArrayLike | None = None,
 ) -> PackedWeights:
     """Quantizes float `[E, K, N]` weights, one expert at a time.
 
     With `method="nearest"` each block gets the scale that just covers its values. `"search"` also
     tries others, and keeps the one with the least squared error. Weights that are not finite, or
     out of the format's range, are refused unless they are traced. Expert scales also cover the
-    weights of a `partner`, so two stacks that are each other's partner get the same ones.
+    weights of a `partner`, so two projections that are partners get the same ones.
     """
     format = parse_format(format)
     weights = weights if isinstance(weights, jax.Array) else np.asarray(weights)
-    check_stack_shape("weights", weights.shape)
+    check_weights_shape("weights", weights.shape)
     if not jnp.issubdtype(weights.dtype, jnp.floating):
         raise ValueError(f"weights has dtype {weights.dtype}; it should be a floating-point type")
-    stacks = weights, partner
+    both = weights, partner
     if is_traced(weights) or is_traced(partner):
-        arrays = lax.map(lambda pair: quantize_matrix(pair[0], format, method, pair[1])[0], stacks)
+        arrays = lax.map(lambda pair: quantize_matrix(pair[0], format, method, pair[1])[0], both)
     else:
 
         def expert(index: int) -> Arrays:
-            matrix, other = jax.tree.map(lambda stack: stack[index], stacks)
+            matrix, other = jax.tree.map(lambda array: array[index], both)
             return quantize_expert(matrix, format, method, f"expert {index}", other)
 
         arrays = stack_experts(len(weights), expert)
@@ -59,7 +62,7 @@ def quantize(
 
 
 def quantize_expert(
-    matrix: Any, format: Format, method: str, name: str, partner: ArrayLike | None = None
+    matrix: ArrayLike, format: Format, method: str, name: str, partner: ArrayLike | None = None
 ) -> Arrays:
     """The portable arrays of one `[K, N]` matrix, which errors call `name`."""
     arrays, finite, in_range = quantize_matrix(matrix, format, method, partner)
@@ -68,7 +71,7 @@ def quantize_expert(
     return arrays
 
 
-def check_quantized(finite: Any, in_range: Any, format: Format, name: str) -> None:
+def check_quantized(finite: ArrayLike, in_range: ArrayLike, format: Format, name: str) -> None:
     """Raises if `quantize_matrix` found fault with the matrix `name`."""
     if not finite:
         raise ValueError(f"the weights of {name} hold NaN or infinity; they should be finite")

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jmoe.formats.elements import MINIFLOATS, encode_scales
 from jmoe.formats.packed import PackedWeights, portable_shapes
 from jmoe.formats.spec import Format, parse_format
-from jmoe.formats.stacking import Arrays, check_stack_shape
+from jmoe.formats.stacking import Arrays, check_weights_shape
 
 
 def random_weights(
     key: jax.Array, format: str | Format, shape: tuple[int, int, int]
 ) -> PackedWeights:
     """Portable `[E, K, N]` weights of rms about `K ** -0.5`, in which every valid code occurs."""
-    check_stack_shape("shape", shape)
+    check_weights_shape("shape", shape)
     return _random_weights(key, parse_format(format), tuple(shape))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jmoe._math import ceil_div
+
 FLOAT_DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
 ELEMENT_BITS = {
     "bf16": 16, "f16": 16, "f32": 32, "e4m3": 8, "e2m1": 4, "int8": 8, "int4": 4, "int2": 2,
@@ -56,15 +58,12 @@ class Format:
     def scale_shape(self, k: int, n: int) -> tuple[int, int]:
         """Blocks along each axis of a `[k, n]` matrix."""
         block_k, block_n = self.block_shape(k, n)
-        return -(-k // block_k), -(-n // block_n)
+        return ceil_div(k, block_k), ceil_div(n, block_n)
 
     def __str__(self) -> str:
         """The canonical name: a family, then every field that differs from its default."""
-        family, default = next(
-            (name, base)
-            for name, base in FAMILIES.items()
-            if (base.element, base.expert_scale) == (self.element, self.expert_scale)
-        )
+        family = _CANONICAL_FAMILIES[self.element, self.expert_scale]
+        default = FAMILIES[family]
         parts = [family]
         if (self.block_k, self.block_n) != (default.block_k, default.block_n):
             parts.append(self._block_name())
@@ -92,6 +91,14 @@ FAMILIES = {
     "int8": Format(element="int8", block_n=1, scale="bf16"),
     "int4": Format(element="int4", block_k=32, block_n=1, scale="bf16"),
     "int2": Format(element="int2", block_k=32, block_n=1, scale="bf16"),
+}
+#: The family whose name a format takes, by its element and whether it has expert scales. These
+#: names are part of the keys of saved state, so a row never changes.
+_CANONICAL_FAMILIES = {
+    ("e4m3", False): "fp8",
+    ("e2m1", True): "nvfp4",
+    ("e2m1", False): "mxfp4",
+    **{(element, False): element for element in ELEMENT_BITS if element in FAMILIES},
 }
 MXFP8 = Format(element="e4m3", block_k=32, block_n=1, scale="e8m0")
 #: Other names that are accepted, and the canonical ones that they stand for.
@@ -121,6 +128,17 @@ def parse_format(name: str | Format) -> Format:
     """The record for a name such as `nvfp4` or `int4-g64-asym-f16-perm`."""
     if isinstance(name, Format):
         return name
+    family, fields = _split(name)
+    return dataclasses.replace(FAMILIES[family], **fields)
+
+
+def names_scale_type(name: str | Format) -> bool:
+    """Whether a suffix of this name, or of this record's canonical one, gives the scales' type."""
+    return "scale" in _split(str(name))[1]
+
+
+def _split(name: str) -> tuple[str, dict[str, Any]]:
+    """A name's family, and the fields that its suffixes set."""
     if not isinstance(name, str):
         raise TypeError(f"format is {name!r}; it should be a name such as 'int4' or 'nvfp4'")
     first, *rest = name.lower().split("-")
@@ -140,4 +158,4 @@ def parse_format(name: str | Format) -> Format:
         if new.keys() & fields.keys():
             raise ValueError(f"format is {name!r}, in which {suffix!r} repeats an earlier suffix")
         fields |= new
-    return dataclasses.replace(FAMILIES[family], **fields)
+    return family, fields

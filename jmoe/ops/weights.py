@@ -62,12 +62,16 @@ class QuantizedWeights:
         Scales and zero points are `[E, blocks along K, blocks along N]`, expert scales are `[E]`,
         and the permutation is `[E, K]`.
         """
-        optional: dict[str, Any] = {
-            "zero_points": zero_points,
-            "expert_scales": expert_scales,
-            "permutation": permutation,
-        }
-        return cls(from_arrays(codes, scales, format, **optional))
+        return cls(
+            from_arrays(
+                codes,
+                scales,
+                format,
+                zero_points=zero_points,
+                expert_scales=expert_scales,
+                permutation=permutation,
+            )
+        )
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -134,19 +138,19 @@ class QuantizedWeights:
         shape = list(self.shape) if all(getattr(a, "shape", ()) for a in arrays) else None
         return f"QuantizedWeights({self.format}, shape={shape}, layout={self.layout})"
 
-    def tree_flatten(self) -> tuple[list[Any], Any]:
+    def tree_flatten(self) -> tuple[list[jax.Array], Any]:
         packed, names = self.packed, tuple(sorted(self.packed.arrays))
         static = (names, packed.format, packed.k, packed.n, self.prepared_for)
         return [packed.arrays[name] for name in names], static
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, jax.Array]], Any]:
         leaves, static = self.tree_flatten()
         prefix = f"{self.format}_{self.layout}_"
         keys = [jax.tree_util.DictKey(prefix + name) for name in static[0]]
         return list(zip(keys, leaves, strict=True)), static
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "QuantizedWeights":
+    def tree_unflatten(cls, static: Any, leaves: Iterable[jax.Array]) -> "QuantizedWeights":
         names, format, k, n, selection = static
         return cls(PackedWeights(dict(zip(names, leaves, strict=True)), format, k, n), selection)
 
@@ -210,7 +214,7 @@ def wrap_floats(array: jax.Array) -> QuantizedWeights:
     raise TypeError(f"experts have dtype {array.dtype}; it should be bfloat16, float16 or float32")
 
 
-def as_weights(name: str, value: Any) -> QuantizedWeights:
+def as_weights(name: str, value: object) -> QuantizedWeights:
     """The argument `name` as weights. A float `[E, K, N]` array is wrapped as it is."""
     if isinstance(value, PackedWeights):
         value = QuantizedWeights(value)

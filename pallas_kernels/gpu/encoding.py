@@ -13,6 +13,7 @@ emits GPU instructions, and runs on NumPy arrays for the interpreter and the tes
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -107,7 +108,7 @@ class Encoding:
             ("zero_points", "int8" if self.zero_points else None, QUADS, groups),
         ):
             if kind:
-                sections[name] = Section(kind, start, owners, -(-pairs * BITS[kind] // 16))
+                sections[name] = Section(kind, start, owners, math.ceil(pairs * BITS[kind] / 16))
                 start = sections[name].end
         return sections
 

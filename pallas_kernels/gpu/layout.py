@@ -4,6 +4,7 @@ An expert is uint32 `[ceil(K / 128), ceil(N / 64), block words]`. What lies past
 """
 
 import functools
+import math
 import operator
 
 import jax
@@ -37,7 +38,7 @@ def _split(
 def pack_blocks(encoding: Encoding, fields: dict[str, jax.Array]) -> jax.Array:
     """Blocks from bit patterns: `codes [K, N]`, and `scales` and `zero_points [K / group, N]`."""
     k, n = fields["codes"].shape
-    depth, width = -(-k // BLOCK_DEPTH), -(-n // BLOCK_COLUMNS)
+    depth, width = math.ceil(k / BLOCK_DEPTH), math.ceil(n / BLOCK_COLUMNS)
     packed = []
     for name, section in encoding.sections.items():
         kind, owners, count = section.kind, section.owners, section.words

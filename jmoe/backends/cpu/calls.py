@@ -30,7 +30,7 @@ class Call:
     reals: list[float]
     arrays: list[jax.Array]
 
-    def add_stack(self, weights: PackedWeights, bias: jax.Array | None = None) -> None:
+    def add_projection(self, weights: PackedWeights, bias: jax.Array | None = None) -> None:
         """Appends `[E, K, N]` portable weights, and their `[E, N]` bias."""
         format = weights.format
         if bias is not None and bias.dtype not in _FLOAT_NAMES:
@@ -55,7 +55,7 @@ def grouped_matmul(
         reals=[],
         arrays=[jnp.int32(groups.first_expert), x.astype(jnp.float32), groups.bounds],
     )
-    call.add_stack(weights)
+    call.add_projection(weights)
     return call
 
 
@@ -79,7 +79,7 @@ def run_experts(
     call.integers += [up.k, up.n, experts.down.n, FUNCTIONS.index(activation.function)]
     call.integers += [experts.weight_on_input, experts.gate is not None]
     if experts.gate is not None:
-        call.add_stack(experts.gate, experts.gate_bias)
-    call.add_stack(up, experts.up_bias)
-    call.add_stack(experts.down, experts.down_bias)
+        call.add_projection(experts.gate, experts.gate_bias)
+    call.add_projection(up, experts.up_bias)
+    call.add_projection(experts.down, experts.down_bias)
     return call

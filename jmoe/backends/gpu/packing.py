@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmoe._math import ceil_div
 from jmoe.formats.dequantize import decode_scales
 from jmoe.formats.packed import PackedWeights, pack_fields, portable_shapes, unpack_fields
 from jmoe.formats.spec import FLOAT_DTYPES, Format
@@ -51,7 +52,7 @@ def pad_columns(values: jax.Array) -> jax.Array:
 def _repeats(weights: PackedWeights, encoding: Encoding) -> tuple[int, int]:
     """How often the blocks repeat one portable scale, along K and along N."""
     block_k, block_n = weights.format.block_shape(weights.k, weights.n)
-    return -(-block_k // encoding.group), block_n
+    return ceil_div(block_k, encoding.group), block_n
 
 
 def _bits(values: jax.Array) -> jax.Array:
@@ -65,7 +66,7 @@ def pack(weights: PackedWeights) -> Arrays:
 
     def spread(values: jax.Array) -> jax.Array:
         repeated = _bits(values).repeat(along_k, axis=0).repeat(along_n, axis=1)
-        return repeated[: -(-k // encoding.group), :n]
+        return repeated[: ceil_div(k, encoding.group), :n]
 
     def pack_expert(arrays: Arrays) -> jax.Array:
         if not format.is_quantized:
@@ -87,7 +88,7 @@ def pack(weights: PackedWeights) -> Arrays:
     if encoding.scale and has_block_scales(format):
         depth, width = packed["blocks"].shape[1:3]
         scales = decode_scales(weights.arrays["scales"], format).repeat(along_k, axis=1)
-        packed["block_scales"] = scales.repeat(-(-along_n // BLOCK_COLUMNS), axis=2)[
+        packed["block_scales"] = scales.repeat(ceil_div(along_n, BLOCK_COLUMNS), axis=2)[
             :, :depth, :width
         ]
     if format.is_quantized and encoding.scale is None:

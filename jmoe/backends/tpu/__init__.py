@@ -111,10 +111,10 @@ class TpuBackend:
         """One kernel for gate, up and the activation, and one for down. XLA moves the rows."""
         (tokens, hidden), top_k = x.shape, expert_ids.shape[1]
         m, count = tokens * top_k, experts.count
-        stack = functools.partial(_matrices, first_expert=experts.first_expert, count=count)
-        first = [stack(experts.up, experts.up_bias)]
+        view = functools.partial(_matrices, first_expert=experts.first_expert, count=count)
+        first = [view(experts.up, experts.up_bias)]
         if experts.gate is not None:
-            first.append(stack(experts.gate, experts.gate_bias))
+            first.append(view(experts.gate, experts.gate_bias))
 
         # Choice-major, so that the sum over choices is over the leading axis. Sorts and comparisons
         # stand in for scatters, which a TPU runs one element at a time.
@@ -137,7 +137,7 @@ class TpuBackend:
             return experts.activation(gate, up)
 
         rows = multiply(rows, first, schedule, jnp.bfloat16, context, activate)
-        down = stack(experts.down, experts.down_bias)
+        down = view(experts.down, experts.down_bias)
         out = multiply(rows, [down], schedule, kernel_dtype(x.dtype), context)
 
         out = _take(out, places).reshape(top_k, tokens, -1)[..., :hidden].astype(jnp.float32)
@@ -197,7 +197,7 @@ def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:
 def _matrices(
     weights: PackedWeights, biases: jax.Array | None, first_expert: jax.Array, count: int
 ) -> Matrices:
-    """The kernel's view of the whole stack, and of the small arrays of the experts in use."""
+    """The kernel's view of all experts' weights, and of the small arrays of those in use."""
     encoding = encoding_of(weights.format, weights.k, weights.n)
     arrays = dict(weights.arrays)
     multipliers, biases = jax.tree.map(

@@ -18,7 +18,7 @@ HALF_A_PLACE_UP = 1 + 2**-8.5
 
 
 def window(array: jax.Array, *starts: Position, shape: tuple[int, ...]) -> jax.Array:
-    """The part of a stack that has this `shape` and begins at `starts`, clamped to the stack."""
+    """The part of `array` that has this `shape` and begins at `starts`, clamped to fit."""
     origin = [jnp.asarray(start, jnp.int32) for start in starts]
     origin += [jnp.int32(0)] * (array.ndim - len(starts))
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
+from jmoe._math import ceil_div
 from jmoe.activation import Activation
 from jmoe.backends.selection import BackendChoice
 from jmoe.export.qmoe import operator
@@ -125,16 +126,16 @@ def _projections(
         def array(name: str, *shape: int, kind: str = "float") -> Any:
             return graph.checked(f"{fc}_{name}", inputs[f"{fc}_{name}"], (experts, *shape), kind)
 
-        *rows, count = (n, -(-k // block)) if block else (n,)
+        *rows, count = (n, ceil_div(k, block)) if block else (n,)
         zero_points = None
         if inputs[f"{fc}_zero_points"]:
-            packed = array("zero_points", *rows, -(-count * bits // 8), kind="uint8")
+            packed = array("zero_points", *rows, ceil_div(count * bits, 8), kind="uint8")
             zero_points = unpack_bytes(packed, bits, count).reshape(experts, n, -1)
         return Matrices(
             bits=bits,
             k=k,
             block=block,
-            codes=array("experts_weights", n, -(-k * bits // 8), kind="uint8"),
+            codes=array("experts_weights", n, ceil_div(k * bits, 8), kind="uint8"),
             scales=array("scales", *rows, count).reshape(experts, n, -1),
             zero_points=zero_points,
             bias=array("experts_bias", n) if inputs[f"{fc}_experts_bias"] else None,

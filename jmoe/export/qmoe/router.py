@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from jmoe._math import ceil_div
 from jmoe.export.qmoe.graph import Graph, attributes
 from jmoe.export.qmoe.matrices import Matrices, unpack_bytes
 from jmoe.formats.dequantize import dequantize
@@ -81,7 +82,7 @@ def _quantized_matrix(graph: Graph, node: onnx.NodeProto, experts: int) -> np.nd
     k, bits, block = settings["K"], settings.get("bits", 4), settings["block_size"]
     if order or bits not in (2, 4, 8) or settings.get("weight_prepacked"):
         raise ValueError("the router's MatMulNBits is reordered, or not of 2, 4 or 8 bits")
-    blocks = -(-k // block)
+    blocks = ceil_div(k, block)
 
     def rows(name: str, value: str, width: int, kind: str) -> np.ndarray:
         array = graph.constant(value)
@@ -93,7 +94,9 @@ def _quantized_matrix(graph: Graph, node: onnx.NodeProto, experts: int) -> np.nd
             raise ValueError(f"the router's {name} should be {experts * width} constant {kind}s")
         return array.reshape(1, experts, width)
 
-    packed_zeros = rows("zero points", zeros, -(-blocks * bits // 8), "uint8") if zeros else None
+    packed_zeros = (
+        rows("zero points", zeros, ceil_div(blocks * bits, 8), "uint8") if zeros else None
+    )
     stack = Matrices(
         bits=bits,
         k=blocks * block,
