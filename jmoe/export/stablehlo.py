@@ -4,14 +4,13 @@ import contextlib
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks, _compat
 from jmoe._files import Destination, PathLike
@@ -23,6 +22,9 @@ from jmoe.backends.xla.forms import ANY_PLATFORM
 from jmoe.export.preparing import lowering_for, prepared
 from jmoe.layers.moe import MoE
 
+#: Arrays, or their shapes, in any nesting of tuples, lists, dicts and registered classes.
+Pytree = object
+
 PROGRAM, WEIGHTS = "program.jaxexport", "weights.safetensors"
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -30,8 +32,8 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 def to_stablehlo(
     model: nnx.Module,
     folder: PathLike,
-    *inputs: Any,
-    call: Callable[..., Any] | None = None,
+    *inputs: Pytree,
+    call: Callable[..., Pytree] | None = None,
     tokens: int | None = None,
     dtype: DTypeLike | None = None,
     target: str | Target | None = None,
@@ -106,15 +108,15 @@ def check_sizes(kernels: Collection[str], target: Target, *, symbolic: bool) -> 
         )
 
 
-def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
+def _shape_of(array: ArrayLike | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """With no sharding, which would tie the program to this process's devices."""
     kind = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
 
 
 def _input_shapes(
-    model: nnx.Module, inputs: Sequence[Any], tokens: int | None, dtype: DTypeLike | None
-) -> Sequence[Any]:
+    model: nnx.Module, inputs: Sequence[Pytree], tokens: int | None, dtype: DTypeLike | None
+) -> Sequence[Pytree]:
     if inputs:
         if tokens is not None or dtype is not None:
             raise ValueError("tokens and dtype stand in for inputs, so they cannot go with them")
@@ -132,8 +134,8 @@ def _input_shapes(
 
 
 def _as_function(
-    model: nnx.Module, call: Callable[..., Any]
-) -> tuple[dict[str, Any], Callable[..., Any]]:
+    model: nnx.Module, call: Callable[..., Pytree]
+) -> tuple[dict[str, jax.Array], Callable[..., Pytree]]:
     """The model's arrays by their paths, and `call` as a function of those and of the inputs."""
     graph, state = nnx.split(model)
     (flat, structure), leaves = jax.tree.flatten(state), _by_path(state)
@@ -144,7 +146,7 @@ def _as_function(
     # A file has no type for random keys, so it holds their bits.
     keys = {name: jax.random.key_impl(a) for name, a in leaves.items() if _is_key(a)}
 
-    def moe(weights: dict[str, jax.Array], *inputs: Any) -> Any:
+    def moe(weights: dict[str, jax.Array], *inputs: Pytree) -> Pytree:
         arrays = {name: weights[name] for name in leaves}
         arrays |= {name: jax.random.wrap_key_data(arrays[name], impl=keys[name]) for name in keys}
         copy = nnx.merge(graph, jax.tree.unflatten(structure, arrays.values()))
@@ -162,12 +164,12 @@ def _as_function(
     return {name: jnp.asarray(a) for name, a in (leaves | bits).items()}, moe
 
 
-def _by_path(state: nnx.State) -> dict[str, Any]:
+def _by_path(state: nnx.State) -> dict[str, jax.Array]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
     }
 
 
-def _is_key(array: Any) -> bool:
+def _is_key(array: object) -> bool:
     return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -10,14 +10,17 @@ from onnx import helper, numpy_helper
 
 from jmoe.export.qmoe.operator import DOMAIN, OPERATOR
 
+#: A node's attributes by name. The file decides each one's type: a number, text, list or tensor.
+Attributes = dict[str, Any]
+
 #: Operators that exporters put around a node, to flatten its tokens or change their type.
 _TRANSPARENT = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
-def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+def attributes(node: onnx.NodeProto) -> Attributes:
     """Floats are the shortest decimals that round to them, so that 1.702 comes back as 1.702."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if isinstance(value, float):
             return float(str(np.float32(value)))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -82,7 +85,9 @@ class Graph:
             return array.astype(helper.tensor_dtype_to_np_dtype(settings["to"]))
         return array.transpose(settings.get("perm")) if node.op_type == "Transpose" else array
 
-    def checked(self, name: str, value: str, shape: tuple[int | None, ...], kind: str) -> Any:
+    def checked(
+        self, name: str, value: str, shape: tuple[int | None, ...], kind: str
+    ) -> np.ndarray:
         """The constant `value`, which must be of this shape, and uint8 or finite floats."""
         array = self.constant(value)
         if array is None:

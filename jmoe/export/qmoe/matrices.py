@@ -7,7 +7,6 @@ column of portable words, and no code is unpacked on the way.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +58,7 @@ class Matrices:
     def portable(self, format: Format | None = None) -> PackedWeights:
         """In `format`, if it holds these very values; else with the blocks and types they have."""
         if format is not None and format.is_integer and format.bits == self.bits:
-            weights = self._as(format)
+            weights = self._in_format(format)
             again = Matrices.of(weights, self.block)
             aligned = format.block_shape(self.k, 1)[0] % (self.block or self.k) == 0
             if (
@@ -69,10 +68,16 @@ class Matrices:
             ):
                 return weights
         (scale,) = (name for name, dtype in FLOAT_DTYPES.items() if dtype == self.scales.dtype)
-        fields: dict[str, Any] = {"scale": scale, "zero_points": self.zero_points is not None}
-        return self._as(Format(element=f"int{self.bits}", block_k=self.block, block_n=1, **fields))
+        own = Format(
+            element=f"int{self.bits}",
+            block_k=self.block,
+            block_n=1,
+            scale=scale,
+            zero_points=self.zero_points is not None,
+        )
+        return self._in_format(own)
 
-    def _as(self, format: Format) -> PackedWeights:
+    def _in_format(self, format: Format) -> PackedWeights:
         """Each block of `format` takes the scale and zero point of its first weight."""
         n = self.codes.shape[1]
         block_k, block_n = format.block_shape(self.k, n)
@@ -107,10 +112,19 @@ class Matrices:
 
 
 def _map(function: Callable[..., np.ndarray], *stacks: Matrices) -> Matrices:
-    fields = ("codes", "scales", "zero_points", "bias")
-    held = [name for name in fields if getattr(stacks[0], name) is not None]
-    arrays: dict[str, Any] = {name: function(*(getattr(s, name) for s in stacks)) for name in held}
-    return dataclasses.replace(stacks[0], **arrays)
+    """`function` of the stacks' codes, of their scales, and of whichever other arrays they have."""
+    first = stacks[0]
+
+    def mapped(name: str) -> np.ndarray:
+        return function(*(getattr(stack, name) for stack in stacks))
+
+    return dataclasses.replace(
+        first,
+        codes=mapped("codes"),
+        scales=mapped("scales"),
+        zero_points=None if first.zero_points is None else mapped("zero_points"),
+        bias=None if first.bias is None else mapped("bias"),
+    )
 
 
 def pack_bytes(fields: np.ndarray, bits: int) -> np.ndarray:

@@ -5,28 +5,29 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import onnx
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe._math import ceil_div
 from jmoe.activation import Activation
 from jmoe.backends.selection import BackendChoice
 from jmoe.export.qmoe import operator
-from jmoe.export.qmoe.graph import Graph, attributes
+from jmoe.export.qmoe.graph import Attributes, Graph, attributes
 from jmoe.export.qmoe.matrices import Matrices, unpack_bytes
 from jmoe.export.qmoe.router import read_router
 from jmoe.formats.spec import parse_format
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.moe import MoE
+from jmoe.ops.weights import QuantizedWeights
 from jmoe.routing import Routing
 
 _BITS = (2, 4, 8)
 _FUNCTIONS = {name: f for names in (operator.GATED, operator.PLAIN) for f, name in names.items()}
 #: Each attribute's default, and the values that can be read if not all can.
-_ATTRIBUTES: dict[str, tuple[Any, tuple[Any, ...] | None]] = {
+_ATTRIBUTES: dict[str, tuple[object, tuple[object, ...] | None]] = {
     "quant_type": ("int", ("int",)),
     "expert_weight_bits": (4, _BITS),
     **{f"fc{index}_expert_weight_bits": (None, _BITS) for index in (1, 2, 3)},
@@ -46,7 +47,11 @@ _ATTRIBUTES: dict[str, tuple[Any, tuple[Any, ...] | None]] = {
 
 
 def read(
-    path: Path, which: int | str | None, router: Any, dtype: Any, backend: BackendChoice
+    path: Path,
+    which: int | str | None,
+    router: ArrayLike | None,
+    dtype: DTypeLike | None,
+    backend: BackendChoice,
 ) -> MoE:
     try:
         graph = Graph(path)
@@ -56,11 +61,16 @@ def read(
 
 
 def _layer(
-    graph: Graph, node: onnx.NodeProto, router: Any, dtype: Any, backend: BackendChoice
+    graph: Graph,
+    node: onnx.NodeProto,
+    router: ArrayLike | None,
+    dtype: DTypeLike | None,
+    backend: BackendChoice,
 ) -> MoE:
     if obstacles := list(_obstacles(node)):
         raise ValueError(f"jmoe does not read a node with {'; '.join(obstacles)}")
-    settings = {name: default for name, (default, _) in _ATTRIBUTES.items()} | attributes(node)
+    settings: Attributes = {name: default for name, (default, _) in _ATTRIBUTES.items()}
+    settings |= attributes(node)
     inputs = dict.fromkeys(operator.INPUTS, "") | dict(zip(operator.INPUTS, node.input))  # noqa: B905
     stacks = _projections(graph, inputs, settings)
     experts, hidden, _ = stacks["down"].codes.shape
@@ -69,11 +79,9 @@ def _layer(
     metadata = {entry.key: entry.value for entry in node.metadata_props}
     stored_as = json.loads(metadata.get(operator.STORED_AS, "{}"))
     arrays |= {f"{name}_bias": s.bias for name, s in stacks.items() if s.bias is not None}
-    arrays = {"gate": None} | {
-        name: _narrowed(a, stored_as.get(name)) for name, a in arrays.items()
-    }
-    for name, stack in stacks.items():
-        arrays[name] = stack.portable(parse_format(stored_as[name]) if name in stored_as else None)
+    arrays = {name: _narrowed(array, stored_as.get(name)) for name, array in arrays.items()}
+    formats = {name: parse_format(stored_as[name]) for name in stacks if name in stored_as}
+    weights = {name: QuantizedWeights(s.portable(formats.get(name))) for name, s in stacks.items()}
     if dtype is None:
         is_wide = stacks["down"].scales.dtype == np.float32
         dtype = stored_as.get("dtype", "float32" if is_wide else "bfloat16")
@@ -90,7 +98,20 @@ def _layer(
     notes = list(_doubts(inputs, settings))
     for note in notes:
         warnings.warn(note, stacklevel=4)
-    return MoE.from_weights(config, **arrays, backend=backend, notes=notes)
+    return MoE.from_weights(
+        config,
+        router=arrays["router"],
+        router_bias=arrays.get("router_bias"),
+        selection_bias=arrays.get("selection_bias"),
+        gate=weights.get("gate"),
+        up=weights["up"],
+        down=weights["down"],
+        gate_bias=arrays.get("gate_bias"),
+        up_bias=arrays.get("up_bias"),
+        down_bias=arrays.get("down_bias"),
+        backend=backend,
+        notes=notes,
+    )
 
 
 def _obstacles(node: onnx.NodeProto) -> Iterator[str]:
@@ -103,7 +124,7 @@ def _obstacles(node: onnx.NodeProto) -> Iterator[str]:
         yield "global scales or activation scales"
 
 
-def _doubts(inputs: Mapping[str, str], settings: Mapping[str, Any]) -> Iterator[str]:
+def _doubts(inputs: Mapping[str, str], settings: Attributes) -> Iterator[str]:
     """Where ONNX Runtime's providers read the same node in different ways."""
     if settings["weights_prepacked"] == -1:
         yield (
@@ -118,12 +139,12 @@ def _doubts(inputs: Mapping[str, str], settings: Mapping[str, Any]) -> Iterator[
 
 
 def _projections(
-    graph: Graph, inputs: Mapping[str, str], settings: Mapping[str, Any]
+    graph: Graph, inputs: Mapping[str, str], settings: Attributes
 ) -> dict[str, Matrices]:
     def stack(fc: str, experts: int, n: int, k: int) -> Matrices:
         bits, block = bits_of(fc), max(settings["block_size"], 0) or None
 
-        def array(name: str, *shape: int, kind: str = "float") -> Any:
+        def array(name: str, *shape: int, kind: str = "float") -> np.ndarray:
             return graph.checked(f"{fc}_{name}", inputs[f"{fc}_{name}"], (experts, *shape), kind)
 
         *rows, count = (n, ceil_div(k, block)) if block else (n,)
@@ -167,7 +188,7 @@ def _projections(
     return {"gate": both.rows(gate), "up": both.rows(up)} | down
 
 
-def _activation(settings: Mapping[str, Any]) -> Activation:
+def _activation(settings: Attributes) -> Activation:
     if settings["activation_type"] != "swiglu":
         return Activation(function=_FUNCTIONS[settings["activation_type"]])
     limit = settings["swiglu_limit"]
@@ -178,7 +199,7 @@ def _activation(settings: Mapping[str, Any]) -> Activation:
     )
 
 
-def _narrowed(array: Any, dtype: str | None) -> Any:
+def _narrowed(array: ArrayLike, dtype: str | None) -> ArrayLike:
     """`array` in the type that it had before it was exported, if that still holds it."""
     if dtype not in ("bfloat16", "float16", "float32"):
         return array

@@ -1,10 +1,10 @@
 """The router and the routing of a QMoE node, from the nodes that feed it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx
+from jax.typing import ArrayLike
 
 from jmoe._math import ceil_div
 from jmoe.export.qmoe.graph import Graph, attributes
@@ -13,10 +13,11 @@ from jmoe.formats.dequantize import dequantize
 
 
 def read_router(
-    graph: Graph, inputs: Mapping[str, str], experts: int, given: Any
-) -> tuple[str, dict[str, Any]]:
+    graph: Graph, inputs: Mapping[str, str], experts: int, given: ArrayLike | None
+) -> tuple[str, dict[str, ArrayLike]]:
     """The `Routing.score`, and the router's keywords for `from_weights`."""
-    logits, score, arrays = inputs["router_probs"], "softmax", {}
+    logits, score = inputs["router_probs"], "softmax"
+    arrays: dict[str, ArrayLike] = {}
     if mixing := inputs.get("router_weights"):
         node = graph.producer(mixing)
         if node is None or node.op_type not in ("Softmax", "Sigmoid"):
@@ -25,7 +26,9 @@ def read_router(
             raise ValueError("the Softmax of router_weights is not over the experts")
         choice, logits, score = logits, node.input[0], node.op_type.lower()
         if graph.source(choice) not in (graph.source(logits), graph.source(mixing)):
-            choice, arrays["selection_bias"] = _without_bias(graph, choice, experts)
+            choice, selection_bias = _without_bias(graph, choice, experts)
+            if selection_bias is not None:
+                arrays["selection_bias"] = selection_bias
             if graph.source(choice) != graph.source(mixing):
                 raise ValueError(
                     "router_probs is neither the logits nor router_weights plus a constant"
@@ -33,8 +36,6 @@ def read_router(
     product, bias = _without_bias(graph, logits, experts)
     biases = [] if bias is None else [bias]
     node = graph.producer(product)
-    if node is None and given is None:
-        raise ValueError("the graph takes the logits as an input, so router= must give the router")
     if node is not None:
         if node.op_type not in ("MatMul", "Gemm", "MatMulNBits"):
             raise ValueError(
@@ -46,8 +47,7 @@ def read_router(
         biases += [graph.checked("router_bias", v, (experts,), "float") for v in own_bias if v]
     if biases:
         arrays["router_bias"] = sum(biases[1:], biases[0])
-    router = _matrix(graph, node, experts) if node is not None and given is None else given
-    return score, arrays | {"router": router}
+    return score, arrays | {"router": _matrix(graph, node, experts) if given is None else given}
 
 
 def _without_bias(graph: Graph, value: str, experts: int) -> tuple[str, np.ndarray | None]:
@@ -63,7 +63,10 @@ def _without_bias(graph: Graph, value: str, experts: int) -> tuple[str, np.ndarr
     return value, None
 
 
-def _matrix(graph: Graph, node: onnx.NodeProto, experts: int) -> np.ndarray:
+def _matrix(graph: Graph, node: onnx.NodeProto | None, experts: int) -> np.ndarray:
+    """The router's `[H, E]` weights, from the node that multiplies by them."""
+    if node is None:
+        raise ValueError("the graph takes the logits as an input, so router= must give the router")
     settings = attributes(node)
     if node.op_type == "MatMulNBits":
         return _quantized_matrix(graph, node, experts)

@@ -6,7 +6,6 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -15,6 +14,7 @@ from onnx import helper, numpy_helper
 from jmoe._files import Destination
 from jmoe.backends.registry import FALLBACK
 from jmoe.export.qmoe import operator
+from jmoe.export.qmoe.graph import Attributes
 from jmoe.export.qmoe.matrices import Matrices, pack_bytes
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.experts import PROJECTIONS
@@ -128,11 +128,11 @@ def _inputs(fc: str, stack: Matrices) -> dict[str, np.ndarray]:
     return {f"{fc}_{name}": array for name, array in arrays.items()}
 
 
-def _attributes(config: MoEConfig, stacks: Mapping[str, Matrices]) -> dict[str, Any]:
+def _attributes(config: MoEConfig, stacks: Mapping[str, Matrices]) -> Attributes:
     """Those that are None are left out."""
     activation, first = config.activation, stacks["fc1"]
     names = operator.GATED if config.gated else operator.PLAIN
-    attributes: dict[str, Any] = {
+    attributes: Attributes = {
         "k": config.top_k,
         "normalize_routing_weights": int(config.routing.normalize),
         "activation_type": names[activation.function],
@@ -153,8 +153,8 @@ def _router(config: MoEConfig, tensor_type: int) -> tuple[list[onnx.NodeProto], 
     """Nodes that route in float32, and the values that they give to the QMoE node's inputs."""
     nodes = []
 
-    def add(kind: str, inputs: list[str], output: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(kind, inputs, [output], output, **attributes))
+    def add(kind: str, inputs: list[str], output: str, to: int | None = None) -> str:
+        nodes.append(helper.make_node(kind, inputs, [output], output, to=to))  # None is left out.
         return output
 
     def cast(value: str, to: int) -> str:
