@@ -6,8 +6,10 @@ from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 from jax._src.pallas.mosaic_gpu import core, lowering
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive, jaxpr_as_fun
@@ -28,6 +30,16 @@ _track_copies_p.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect
 def _lower_track_copies(_: Any, barriers: Any, slot: Any) -> tuple[()]:
     nvvm.cp_async_mbarrier_arrive(barriers[slot.registers.item()].get_ptr())
     return ()
+
+
+def fragmented_array(vectors: np.ndarray, type: plgpu.ShapeDtypeStruct) -> mgpu.FragmentedArray:
+    """The array of this type whose registers are `vectors`, a flat array of MLIR values."""
+    layout = type.layout.to_mgpu()
+    return mgpu.FragmentedArray(
+        _registers=vectors.reshape(layout.registers_shape(type.shape)),
+        _layout=layout,
+        _is_signed=utils.is_signed(type.dtype),
+    )
 
 
 def ref_type(transforms: tuple[Any, ...], *, write: bool) -> Any:

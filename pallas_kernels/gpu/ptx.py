@@ -179,11 +179,7 @@ def _from_registers(registers: Sequence[Register], type: plgpu.ShapeDtypeStruct)
         for i in range(count):
             words = llvm.insertelement(words, registers[index * count + i].value, _value(i))
         vectors[index] = compat.bitcast(words, vector_type)
-    return mgpu.FragmentedArray(
-        _registers=vectors.reshape(layout.registers_shape(type.shape)),
-        _layout=layout,
-        _is_signed=mgpu.utils.is_signed(type.dtype),
-    )
+    return compat.fragmented_array(vectors, type)
 
 
 def inline(
