@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jmoe.layers.stats import RouterStats as RouterStats
     from jmoe.layers.stats import tokens_per_expert as tokens_per_expert
     from jmoe.ops.matmul import grouped_matmul as grouped_matmul
+    from jmoe.ops.ragged import ragged_dot as ragged_dot
     from jmoe.ops.weights import QuantizedWeights as QuantizedWeights
     from jmoe.ops.weights import dequantize as dequantize
     from jmoe.ops.weights import fake_quantize as fake_quantize
@@ -51,6 +52,7 @@ else:
             "jmoe.layers.stack": ["MoEStack", "stack"],
             "jmoe.layers.stats": ["RouterStats", "tokens_per_expert"],
             "jmoe.ops.matmul": ["grouped_matmul"],
+            "jmoe.ops.ragged": ["ragged_dot"],
             "jmoe.ops.weights": ["QuantizedWeights", "dequantize", "fake_quantize", "quantize"],
             "jmoe.routing": ["GroupLimit", "Routing", "SparseMixer"],
         },

@@ -70,17 +70,8 @@ def grouped_matmul(
     offset = _checks.integer_array("group_offset", group_offset)
     experts, k, _ = weights.shape
     _checks.check_shape("x", x.shape, rows=None, inputs=k)
-    _checks.check_shape("group_sizes", sizes.shape, groups=None)
     _checks.check_shape("group_offset", offset.shape)
-    if len(sizes) < experts:
-        raise ValueError(
-            f"group_sizes has {len(sizes)} groups; it should have at least w's {experts} experts"
-        )
-    if isinstance(group_offset, int | np.integer) and not 0 <= group_offset <= len(sizes) - experts:
-        raise ValueError(
-            f"group_offset is {group_offset}; with {len(sizes)} groups and {experts} experts it "
-            f"should be from 0 to {len(sizes) - experts}"
-        )
+    check_groups(sizes, group_offset, experts)
     out_dtype = jax.dtypes.canonicalize_dtype(x.dtype if out_dtype is None else out_dtype)
     if out_dtype.name not in _checks.FLOATS:
         raise ValueError(
@@ -101,6 +92,20 @@ def grouped_matmul(
     return tie(_multiply(runner, x, packed, sizes, offset, out_dtype), weights.tripwire)
 
 
+def check_groups(sizes: jax.Array, offset: ArrayLike, experts: int) -> None:
+    """Raises unless there is a group for each expert. An offset on a device is not read."""
+    _checks.check_shape("group_sizes", sizes.shape, groups=None)
+    if len(sizes) < experts:
+        raise ValueError(
+            f"group_sizes has {len(sizes)} groups; it should have at least w's {experts} experts"
+        )
+    if isinstance(offset, int | np.integer) and not 0 <= offset <= len(sizes) - experts:
+        raise ValueError(
+            f"group_offset is {offset}; with {len(sizes)} groups and {experts} experts it "
+            f"should be from 0 to {len(sizes) - experts}"
+        )
+
+
 @functools.partial(jax.jit, static_argnames="out_dtype")
 def _multiply(
     runner: Runner,
@@ -110,13 +115,13 @@ def _multiply(
     offset: jax.Array,
     out_dtype: np.dtype,
 ) -> jax.Array:
-    groups = Groups(_bounds(sizes, offset, x.shape[0], weights.shape[0]), jnp.int32(0))
+    groups = Groups(group_bounds(sizes, offset, x.shape[0], weights.shape[0]), jnp.int32(0))
     narrow = np.dtype(np.float32) if out_dtype == np.float64 else out_dtype
     out = multiply_groups(runner, _checks.at_most_float32(x), weights, groups, narrow)
     return out.astype(out_dtype)
 
 
-def _bounds(sizes: jax.Array, offset: jax.Array, rows: int, experts: int) -> jax.Array:
+def group_bounds(sizes: jax.Array, offset: jax.Array, rows: int, experts: int) -> jax.Array:
     """`[experts + 1]` row bounds. An expert whose group does not exist gets no rows."""
     # Each sum stops at `rows`, so that sizes near 2**31 cannot wrap around.
     sizes = jnp.minimum(clip_to_int32(sizes, 0, 2**31 - 1), rows)  # `rows` may be symbolic.
