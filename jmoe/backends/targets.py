@@ -13,6 +13,30 @@ KNOWN_TARGETS = (
     "tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-v7",
 )  # fmt: skip
 
+#: What else people call a target: its chips, in lower case and with no dash, space or underscore.
+_OTHER_NAMES = {
+    "cuda-sm75": "sm75 t4",
+    "cuda-sm80": "sm80 a100 a800 a30",
+    "cuda-sm86": "sm86 a10 a10g a40 a6000 rtxa6000 rtx3090",
+    "cuda-sm89": "sm89 l4 l40 l40s rtx4090",
+    "cuda-sm90": "sm90 sm90a h100 h200 h800 h20 gh200",
+    "cuda-sm100": "sm100 sm100a b100 b200 gb200",
+    "cuda-sm120": "sm120 sm120a rtx5090 rtxpro6000",
+    "rocm-gfx942": "gfx942 mi300a mi300x mi325x",
+    "tpu-v4": "v4",
+    "tpu-v5e": "v5e v5lite",
+    "tpu-v5p": "v5p",
+    "tpu-v6e": "v6e v6lite trillium",
+    "tpu-v7": "v7 v7x tpu7 tpu7x ironwood",
+}
+_PREFIXES = {"cuda": ("", "cuda", "nvidia"), "rocm": ("", "rocm", "amd"), "tpu": ("", "tpu")}
+_ALIASES = {
+    prefix + name: target
+    for target, names in _OTHER_NAMES.items()
+    for prefix in _PREFIXES[target.partition("-")[0]]
+    for name in names.split()
+}
+
 _TPU_GENERATIONS = {
     "TPU v4": "v4",
     "TPU v5 lite": "v5e",
@@ -27,12 +51,16 @@ _TPU_GENERATIONS = {
 
 
 def parse_target(name: str | Target) -> Target:
-    """The target of this name. An unknown one is generic, on the platform before its first dash."""
+    """The target of a name such as `cuda-sm90`, or of a chip such as `h100` or `v6e`.
+
+    An unknown one is generic, on the platform before its first dash.
+    """
     if isinstance(name, Target):
         return name
     if not isinstance(name, str) or not name.strip():
         raise ValueError(f"target is {name!r}; it should be a name such as 'cuda-sm90' or 'cpu'")
     name = name.strip().lower()
+    name = _ALIASES.get(re.sub(r"[-_ ]", "", name), name)
     platform, _, model = name.partition("-")
     known = name in KNOWN_TARGETS
     sm = re.fullmatch(r"cuda-sm(\d+)(\d)", name)

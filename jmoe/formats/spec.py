@@ -102,7 +102,12 @@ _CANONICAL_FAMILIES = {
 }
 MXFP8 = Format(element="e4m3", block_k=32, block_n=1, scale="e8m0")
 #: Other names that are accepted, and the canonical ones that they stand for.
-ALIASES = {"mxfp8": str(MXFP8)}
+ALIASES = {
+    "mxfp8": str(MXFP8),
+    "bfloat16": "bf16",
+    **dict.fromkeys(("float16", "fp16"), "f16"),
+    **dict.fromkeys(("float32", "fp32"), "f32"),
+}
 
 
 def _suffix_fields(suffix: str, base: Format) -> dict[str, Any]:
@@ -141,8 +146,7 @@ def _split(name: str) -> tuple[str, dict[str, Any]]:
     """A name's family, and the fields that its suffixes set."""
     if not isinstance(name, str):
         raise TypeError(f"format is {name!r}; it should be a name such as 'int4' or 'nvfp4'")
-    first, *rest = name.lower().split("-")
-    family, *suffixes = *ALIASES.get(first, first).split("-"), *rest
+    family, *suffixes = "-".join(ALIASES.get(w, w) for w in name.lower().split("-")).split("-")
     if family not in FAMILIES:
         known = ", ".join([*FAMILIES, *ALIASES])
         raise ValueError(f"format is {name!r}; it should start with one of {known}")

@@ -59,3 +59,23 @@ def test_the_default_device_is_the_attached_one():
     for device in ("cpu", jax.devices("cpu")[-1]):
         with jax.default_device(device):
             assert attached_target().name == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [
+        ("cuda-sm80", ["a100", "NVIDIA A100", "sm_80"]),
+        ("cuda-sm89", ["l4", "RTX 4090"]),
+        ("cuda-sm90", ["h100", "H200", "cuda-h100", "sm_90a"]),
+        ("cuda-sm100", ["b200", "gb200"]),
+        ("rocm-gfx942", ["mi300x", "gfx942"]),
+        ("tpu-v6e", ["v6e", "trillium", "TPU v6 lite"]),
+        ("tpu-v7", ["v7", "tpu7x", "ironwood"]),
+    ],
+)
+def test_a_chips_name_stands_for_its_target(target, names):
+    assert {parse_target(name) for name in names} == {parse_target(target)}
+
+
+def test_a_chip_of_another_platform_is_not_taken_for_it():
+    assert parse_target("tpu-h100").generic
