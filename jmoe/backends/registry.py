@@ -46,6 +46,13 @@ def check_members(backend: Backend) -> None:
         raise TypeError(f"backend is the class {backend.__name__}; it should be an instance")
     if isinstance(backend.platforms, str):
         raise TypeError(f"backend.platforms is {backend.platforms!r}; it should be a tuple")
+    outranks = getattr(backend, "outranks", ())
+    if not isinstance(outranks, tuple | list | frozenset | set):
+        raise TypeError(f"backend.outranks is {outranks!r}; it should be a tuple of names")
+    if unknown := [name for name in outranks if name not in BUILT_IN]:
+        raise ValueError(
+            f"backend.outranks names {unknown[0]!r}; the built-in ones are {', '.join(BUILT_IN)}"
+        )
 
 
 def backend_names() -> list[str]:

@@ -1,6 +1,7 @@
 """Chooses a backend for a problem and a target, and keeps the reasons against the others."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -166,17 +167,20 @@ def _candidates(target: Target) -> list[str]:
     config = load_config("backends")
     order = config["order"].get(target.platform, config["default"])
     elsewhere = [name for name in registry.BUILT_IN if name not in order]
-    plugins = [name for name in registry.backend_names() if name not in registry.BUILT_IN]
-    plugins.sort(key=lambda name: (-_priority(name), name))
-    place = order.index("plugins")
-    return [*elsewhere, *order[:place], *plugins, *order[place + 1 :]]
+    ranks = {name: (float(place), 0.0) for place, name in enumerate(order) if name != "plugins"}
+    plugins = sorted(name for name in registry.backend_names() if name not in registry.BUILT_IN)
+    ranks |= {name: _plugin_rank(name, order) for name in plugins}
+    return [*elsewhere, *sorted(ranks, key=ranks.__getitem__)]
 
 
-def _priority(name: str) -> float:
+def _plugin_rank(name: str, order: list[str]) -> tuple[float, float]:
+    """Lower goes first: a place just before one in the configured `order`, and then priority."""
     try:
-        return registry.get_backend(name).priority
+        backend = registry.get_backend(name)
     except registry.BackendUnavailable:
-        return float("inf")  # First, so that its failure is among the reasons.
+        return order.index("plugins") - 0.5, -math.inf  # So that its failure is among the reasons.
+    before = {"plugins", *getattr(backend, "outranks", ())}.intersection(order)
+    return min(map(order.index, before)) - 0.5, -backend.priority
 
 
 def _consider(

@@ -77,6 +77,33 @@ def test_plugins_go_by_priority_between_the_configured_kernels_and_xla():
     assert chosen == {"cpu": "high", "tpu-v6e": "pallas-tpu", "other": "low"}
 
 
+def outranking(names, **fields):
+    backend = Mirror(platforms=("*",), **fields)
+    backend.outranks = names
+    return backend
+
+
+def test_a_plugin_goes_before_the_built_in_backends_that_it_outranks():
+    def chosen():
+        return [jmoe.select(QWEN, "int4", target=t).backend for t in ("h100", "a100", "v6e", "cpu")]
+
+    register_backend(Mirror(name="high", priority=1000, platforms=("*",)))
+    register_backend(outranking(("pallas-mma", "xla"), name="ampere"))
+    assert chosen() == ["pallas-hopper", "ampere", "pallas-tpu", "high"]
+    register_backend(outranking(("pallas-hopper", "pallas-tpu"), name="shy", reasons=("declines",)))
+    assert chosen() == ["pallas-hopper", "ampere", "pallas-tpu", "high"]
+    assert jmoe.select(QWEN, "int4", target="v6e").rejected["shy"] == ("declines",)
+    register_backend(outranking(("pallas-hopper", "pallas-tpu"), name="bold", priority=-1))
+    assert chosen() == ["bold", "bold", "bold", "high"]
+
+
+def test_outranks_holds_names_of_built_in_backends():
+    with pytest.raises(TypeError, match="outranks is 'pallas-mma'; it should be a tuple"):
+        register_backend(outranking("pallas-mma"))
+    with pytest.raises(ValueError, match=r"outranks names 'hopper'; .* are pallas-hopper"):
+        register_backend(outranking(("hopper",)))
+
+
 def test_a_named_backend_runs_or_gives_its_reasons():
     for names in ("pallas-hopper, xla", ["pallas-hopper", "xla"]):
         selection = jmoe.select(QWEN, "int4", target="tpu-v6e", backend=names)
