@@ -37,9 +37,9 @@ _tie.defjvps(
 
 def _refuse(cotangent: jax.Array, scalar: object) -> NoReturn:
     raise TypeError(
-        "quantizing has no gradient, so that of the weights would be lost. To train them, use "
-        "jmoe.fake_quantize(w, format) or layer.quantize(format, trainable=True); to freeze them, "
-        "quantize jax.lax.stop_gradient(w)"
+        "quantizing, like repacking for a kernel, has no gradient, so that of the weights would be "
+        "lost. To train them, use jmoe.fake_quantize(w, format) or layer.quantize(format, "
+        "trainable=True); to freeze them, start from jax.lax.stop_gradient(w)"
     )
 
 

@@ -161,7 +161,10 @@ def repacked(weights: QuantizedWeights, selection: Selection) -> QuantizedWeight
     if before and _runner(before) == _runner(selection):
         packed = weights.packed
     else:
-        packed = repack(_runner(selection), weights.portable().packed)
+        portable = weights.portable().packed
+        packed = repack(_runner(selection), portable)
+        if packed is not portable and not packed.format.is_quantized:
+            return _frozen(portable.arrays["codes"], packed, selection)
     return QuantizedWeights(packed, selection, tripwire=weights.tripwire)
 
 
@@ -178,10 +181,18 @@ def quantize(weights: ArrayLike, format: str, *, method: str = "search") -> Quan
 
 def quantized_from(floats: ArrayLike, packed: PackedWeights) -> QuantizedWeights:
     """`packed` as weights that raise if a gradient would have to reach the `floats` behind them."""
-    if not is_traced(floats) or not packed.format.is_quantized:
-        return QuantizedWeights(packed)
+    return _frozen(floats, packed) if packed.format.is_quantized else QuantizedWeights(packed)
+
+
+def _frozen(
+    floats: ArrayLike, packed: PackedWeights, selection: Selection | None = None
+) -> QuantizedWeights:
+    """Codes, or floats in a kernel's layout, for which the backward pass has no gradient."""
+    if not is_traced(floats):
+        return QuantizedWeights(packed, selection)
     wire = tripwire(jnp.asarray(floats))
-    return QuantizedWeights(jax.tree.map(lambda array: tie(array, wire), packed), tripwire=wire)
+    tied = jax.tree.map(lambda array: tie(array, wire), packed)
+    return QuantizedWeights(tied, selection, tripwire=wire)
 
 
 def fake_quantize(weights: ArrayLike, format: str, *, method: str = "search") -> jax.Array:

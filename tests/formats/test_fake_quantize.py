@@ -107,5 +107,15 @@ def test_what_needs_no_gradient_through_quantize_works(format):
     assert not np.any(frozen)
 
 
+def test_floats_in_a_kernels_layout_raise_too():
+    def prepared(w):
+        return jmoe.quantize(w, "bf16").prepare(backend=MIRROR, interpret=True)
+
+    for function in (loss, jax.jit(loss)):
+        with refused():
+            jax.eval_shape(jax.grad(lambda w, f=function: f(prepared(w))), W)
+    assert jax.eval_shape(jax.grad(lambda x, w: loss(prepared(w), x)), X, W).shape == X.shape
+
+
 def test_a_float_format_keeps_its_gradient():
     assert_close(jax.jit(jax.grad(lambda w: loss(jmoe.quantize(w, "f32"))))(W), STRAIGHT)
