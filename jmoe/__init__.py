@@ -1,10 +1,16 @@
 """Quantized Mixture-of-Experts for JAX."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from jmoe._lazy import lazy_exports
 
 __version__ = "0.1.0"
+
+# On JAX 0.12, importing Flax adds to the key of every `jit` cache. Left to the first use of a name,
+# that would make the caller's functions trace again.
+if "jax" in sys.modules:
+    import flax  # noqa: F401
 
 # Each name loads on first use, so that `jmoe --help` does not wait for JAX. A new name goes in both
 # branches: the first is for type checkers and editors, and a test holds the two together.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import statistics
 import time
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe._math import ceil_div
 from jmoe.backends.targets import attached_device, attached_target
 from jmoe.layers.moe import MoE
 from jmoe.layers.stack import MoEStack, stack
@@ -47,7 +47,7 @@ def machine() -> dict[str, str]:
 def calls_per_batch(tokens: int) -> int:
     """Enough to hide the cost of one dispatch from Python, which a GPU feels most."""
     if attached_target().platform == "cpu":
-        return math.ceil(PROBE_TOKENS / tokens)
+        return ceil_div(PROBE_TOKENS, tokens)
     return int(np.clip(2**15 // tokens, 4, 128))
 
 
@@ -72,7 +72,7 @@ def uncached(layer: MoE) -> MoE | MoEStack:
     """The layer, or a stack of its copies if it is small."""
     sets = [experts for experts in (layer.experts, layer.shared) if experts]
     nbytes = sum(w.nbytes for experts in sets for w in experts.projections().values())
-    copies = min(math.ceil(UNCACHED_BYTES / nbytes), MAX_COPIES)
+    copies = min(ceil_div(UNCACHED_BYTES, nbytes), MAX_COPIES)
     return stack([layer] * copies) if copies > 1 else layer
 
 

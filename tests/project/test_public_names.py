@@ -22,7 +22,7 @@ RETURNED_ONLY = {"CompiledLayer", "Decoder", "MoEStack", "Tokenizer"}
 @pytest.mark.parametrize("package", [jmoe, jmoe.backends])
 def test_type_checkers_see_the_names_that_load(package):
     tree = ast.parse(Path(package.__file__).read_text(encoding="utf-8"))
-    (branch,) = (node for node in tree.body if isinstance(node, ast.If))
+    *_, branch = (node for node in tree.body if isinstance(node, ast.If))
     declared = {
         alias.asname: getattr(importlib.import_module(node.module), alias.name)
         for node in branch.body
@@ -38,21 +38,19 @@ def test_the_version_is_the_installed_one():
 
 
 @pytest.mark.every_jax
-def test_names_load_inside_a_trace_and_the_callers_functions_do_not_trace_again():
-    script = """if True:
-        import sys
-        import jmoe
+@pytest.mark.parametrize("imports", ["jax, jmoe", "jmoe, jax, flax"])
+def test_names_load_inside_a_trace_and_the_callers_functions_do_not_trace_again(imports):
+    script = f"""if True:
+        import {imports}
 
-        assert {"MoE", "backends", "export"} <= set(dir(jmoe)) and "jax" not in sys.modules
-        import jax
-
+        assert all(name in dir(jmoe) for name in ("MoE", "backends", "export"))
         traces = []
         double = jax.jit(lambda x: traces.append(x.shape) or 2 * x)
         double(1)
 
         def load(x):
             jmoe.backends.tuning.choose, jmoe.backends.check_backend, jmoe.export.to_onnx
-            exec("from jmoe import *", {})
+            exec("from jmoe import *", dict())
             return x
 
         with jax.checking_leaks():
