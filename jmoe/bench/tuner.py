@@ -1,4 +1,9 @@
-"""Finds the fastest correct candidate for each choice that a layer's backend makes."""
+"""Finds the fastest correct candidate for each choice that a layer's backend makes.
+
+A backend calls `tuning.choose` while it is traced. The *key* names the choice, and the first of its
+*candidates* is the *heuristic*. `offered` maps each key that a trace asked about to its candidates,
+and `picks` maps each key that is settled to the candidate to take.
+"""
 
 import dataclasses
 import time
@@ -19,7 +24,7 @@ from jmoe.ops.agreement import disagreement, summarize
 
 #: Candidates take turns for at least so many rounds.
 MIN_ROUNDS = 15
-#: A winner takes this share less time than the heuristic's choice, in three rounds of four.
+#: A winner is faster than the heuristic by at least this fraction, in three rounds of four.
 MARGIN = 0.01
 #: The first calls of a batch are compared with `xla`, up to at least so many tokens.
 CHECKED_TOKENS = 256
