@@ -18,6 +18,13 @@ HEADER = """# Python API
 Generated from the docstrings by `python docs/make_api.py`; edit those, not this page. Module paths
 that are not listed here are private. In shapes, T counts tokens, H is the hidden size, E counts
 experts, I is an expert's width and k is `top_k`. K and N are a matrix's inputs and outputs.
+
+| In a signature | Means |
+|---|---|
+| `LayerFormat` | A [format](formats.md), or a mapping with one for each of `gate`, `up` and `down` |
+| `BackendChoice` | A [backend](backends.md#selection), a list of which one must run, or None |
+| `AxisMapping` | A mapping from [roles](sharding.md#axes) to a mesh's axes |
+| `Weights` | `QuantizedWeights`, or a float array |
 """
 #: The public modules, with their public names where `__all__` does not give them.
 MODULES = {
