@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jmoe.layers.config import MoEConfig as MoEConfig
     from jmoe.layers.config import SharedExpert as SharedExpert
     from jmoe.layers.config import select as select
+    from jmoe.layers.experts import RoutedExperts as RoutedExperts
     from jmoe.layers.model import quantize_model as quantize_model
     from jmoe.layers.model import update_layers as update_layers
     from jmoe.layers.moe import MoE as MoE
@@ -53,6 +54,7 @@ else:
             "jmoe.formats.spec": ["Format"],
             "jmoe.layers.buckets": ["CompiledLayer"],
             "jmoe.layers.config": ["MoEConfig", "SharedExpert", "select"],
+            "jmoe.layers.experts": ["RoutedExperts"],
             "jmoe.layers.model": ["quantize_model", "update_layers"],
             "jmoe.layers.moe": ["MoE"],
             "jmoe.layers.stack": ["MoEStack", "stack"],

@@ -12,12 +12,9 @@ from jax.typing import ArrayLike
 
 from jmoe import _checks
 from jmoe.layers import moe
-from jmoe.layers.arrays import checked_arrays
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
-from jmoe.layers.experts import BIASES, PROJECTIONS, ExpertSet
-from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
+from jmoe.layers.sharding.axes import AxisMapping
 from jmoe.layers.sharding.shares import ShardedWeights
-from jmoe.layers.state import ROUTING, Notes, Parts
 from jmoe.layers.stats import RouterStats
 from jmoe.ops.weights import QuantizedWeights
 
@@ -72,17 +69,8 @@ class MoE(nn.Module):
                 f"the variables at {self.path} hold no experts; pass the collection 'frozen' "
                 "beside 'params'"
             )
-        axes = mesh_axes_of(self.mesh, self.mesh_axes)
-        config, arrays = checked_arrays(self.config, held, on_mesh=axes is not None)
-        held = arrays | {name: value for name, value in held.items() if name.endswith(PROJECTIONS)}
-        shared = {name: held.get(f"shared_{name}") for name in PROJECTIONS}
-        parts = Parts(
-            routing={name: held[name] for name in ROUTING if name in held},
-            experts=ExpertSet({n: held.get(n) for n in (*PROJECTIONS, *BIASES)}, shared=False),
-            shared=ExpertSet(shared, shared=True) if config.shared_expert else None,
-            notes=Notes(),
-        )
-        return self._in_format(moe.MoE(config, _parts=parts.spread(config, axes)))
+        layer = moe.MoE(self.config, weights=held, mesh=self.mesh, mesh_axes=self.mesh_axes)
+        return self._in_format(layer)
 
     def _initialize(self) -> None:
         rngs = nnx.Rngs(params=self.make_rng("params"))

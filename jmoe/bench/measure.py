@@ -9,7 +9,7 @@ import numpy as np
 
 from jmoe.bench.subjects import Subject
 from jmoe.bench.timing import PROBE_TOKENS, Stopwatch
-from jmoe.layers.experts import ExpertSet
+from jmoe.layers.experts import RoutedExperts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ def measure(
         yield from in_format(format)
 
 
-def _sizes(experts: ExpertSet | None) -> tuple[int, int]:
+def _sizes(experts: RoutedExperts | None) -> tuple[int, int]:
     """The bytes, and the number, of these experts' weights."""
     projections = list(experts.projections().values()) if experts else []
     return sum(w.nbytes for w in projections), sum(math.prod(w.shape) for w in projections)

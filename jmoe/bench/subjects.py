@@ -17,10 +17,9 @@ from jmoe.checkpoints import load_layer
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.formats.packed import portable_shapes
 from jmoe.formats.spec import parse_format
-from jmoe.layers.config import MoEConfig, projection_shapes
-from jmoe.layers.experts import BIASES, PROJECTIONS
-from jmoe.layers.forward import choose_experts
+from jmoe.layers.config import BIASES, PROJECTIONS, MoEConfig, projection_shapes
 from jmoe.layers.moe import MoE
+from jmoe.layers.router import choose_experts
 from jmoe.routing import Routing
 
 Pytree = TypeVar("Pytree")

@@ -18,8 +18,9 @@ import numpy as np
 from jmoe._math import ceil_div
 from jmoe.backends import tuning
 from jmoe.bench.timing import MIN_SECONDS, calls_per_batch, uncached
-from jmoe.layers.forward import Layer, Routes, forward
 from jmoe.layers.moe import MoE
+from jmoe.layers.stack import MoEStack
+from jmoe.layers.tokens import Routes
 from jmoe.ops.agreement import disagreement, summarize
 
 #: Candidates take turns for at least so many rounds.
@@ -51,8 +52,11 @@ class Result:
 
 
 @jax.jit
-def _run_batch(layer: Layer, xs: jax.Array, routes: Routes, copies: jax.Array | None) -> jax.Array:
-    return jax.lax.map(lambda call: forward(layer, *call), (xs, routes, copies))
+def _run_batch(
+    model: MoE | MoEStack, xs: jax.Array, routes: Routes, copies: jax.Array | None
+) -> jax.Array:
+    calls = (xs, *routes) if copies is None else (xs, *routes, copies)
+    return jax.lax.map(lambda call: model.run_experts(*call), calls)
 
 
 class Workload:
@@ -70,7 +74,7 @@ class Workload:
         xs, *routes = (a.reshape(self._calls, tokens, -1) for a in self._flat)
         model = uncached(layer)
         copies = None if isinstance(model, MoE) else jnp.arange(self._calls) % model.num_layers
-        self._arguments = (model._bind(), xs, tuple(routes), copies)
+        self._arguments = (model, xs, tuple(routes), copies)
         self._reference = reference
         self._config = layer.config
 

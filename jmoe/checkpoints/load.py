@@ -160,9 +160,14 @@ class LayerLoader:
     def _build(self, block: Block, arrays: dict[str, Any]) -> MoE:
         if "shared_output_gate" in arrays:
             arrays = arrays | {"shared_output_gate": arrays["shared_output_gate"][:, 0]}
-        on_mesh = self.axes.keywords if self.axes else {}
+        mesh, roles = (self.axes.mesh, self.axes.roles) if self.axes else (None, None)
         return MoE.from_weights(
-            self.config, **arrays, **on_mesh, backend=self.backend, notes=block.notes
+            self.config,
+            **arrays,
+            mesh=mesh,
+            mesh_axes=roles,
+            backend=self.backend,
+            notes=block.notes,
         )
 
     def stack(self) -> MoEStack:

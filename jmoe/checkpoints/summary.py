@@ -7,8 +7,7 @@ from jmoe.backends.protocol import Target
 from jmoe.backends.selection import Selection
 from jmoe.checkpoints.checkpoint import Checkpoint
 from jmoe.formats.packed import portable_nbytes
-from jmoe.layers.config import select
-from jmoe.layers.experts import PROJECTIONS
+from jmoe.layers.config import PROJECTIONS, select
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

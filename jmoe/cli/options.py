@@ -58,7 +58,7 @@ def canonical_formats(names: Sequence[str]) -> list[str]:
 def layer_format(text: str) -> LayerFormat:
     """One format, or one for each projection, as in `gate=int2,up=int2,down=int4`."""
     from jmoe.formats.spec import parse_format
-    from jmoe.layers.experts import PROJECTIONS
+    from jmoe.layers.config import PROJECTIONS
 
     if "=" not in text:
         return parse_format(text)

@@ -66,7 +66,7 @@ def _check_layer(trial: Trial, tokens: int) -> float:
         hidden = (gate / (1 + np.exp(-gate)) * up).astype(trial.dtype)
         share = np.where(ids == expert, weights, 0).sum(axis=1, keepdims=True)
         expected += share * (rounded(hidden) @ w["down"])
-    moe = trial.layer(layer, layer_cases.TOP_K).prepare(
+    moe = trial.experts(layer, layer_cases.TOP_K).prepare(
         target=trial.target, interpret=trial.interpret, activation_format="fp8"
     )
     y = trial.programs.run_experts(moe, x, ids, weights)

@@ -255,7 +255,7 @@ def many_experts_with_biases(trial: Trial) -> float:
 @case("large", large=ONE)
 def repeated_calls_agree(trial: Trial) -> None:
     """A race that an interpreter cannot see seldom ends the same way twenty times."""
-    layer = trial.layer(layer_of(random_samples(trial, (12, 2048, 768))), 8)
+    layer = trial.experts(layer_of(random_samples(trial, (12, 2048, 768))), 8)
     arguments = (trial.tokens(700, 2048), *random_routing(trial, 700, 12, 8))
     first, *others = (trial.programs.run_experts(layer, *arguments) for _ in range(20))
     require(jnp.isfinite(first).all(), "the first result is not finite")

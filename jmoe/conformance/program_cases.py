@@ -32,8 +32,8 @@ def _check_layer_under(trial: Trial, transform: Callable[[Callable], Callable]) 
     x = trial.tokens(2 * TOKENS, H)
     ids, weights = layer_cases.random_routing(trial, 2 * TOKENS, experts=2)
     batches = [array.reshape(2, TOKENS, -1) for array in (x, ids, weights)]
-    run = jax.jit(transform(lambda moe, *batch: moe.run_experts(*batch)))
-    y = np.asarray(run(trial.layer(layer, TOP_K), *batches))
+    run = jax.jit(transform(lambda moe, *batch: moe(*batch)))
+    y = np.asarray(run(trial.experts(layer, TOP_K), *batches))
     return trial.compare(y.reshape(x.shape), reference.run_experts(layer, x, ids, weights))
 
 
@@ -148,7 +148,7 @@ def _lowered(trial: Trial, shape: tuple[int, int, int], tokens: int) -> tuple[An
         name: PackedWeights(portable_shapes(trial.format, shape), trial.format, *shape[1:])  # type: ignore[arg-type]
         for name, shape in shapes.items()
     }
-    layer = jax.eval_shape(lambda w: trial.layer(reference.Layer(weights=w), TOP_K), weights)
+    layer = jax.eval_shape(lambda w: trial.experts(reference.Layer(weights=w), TOP_K), weights)
     arguments = [
         jax.ShapeDtypeStruct((tokens, width), dtype)
         for width, dtype in [(hidden, trial.dtype), (TOP_K, np.int32), (TOP_K, np.float32)]

@@ -9,7 +9,6 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.backends.protocol import Backend, Problem, Projection, Target
-from jmoe.backends.registry import FALLBACK
 from jmoe.backends.selection import reasons_against
 from jmoe.conformance import reference
 from jmoe.conformance.case import compare, require
@@ -17,6 +16,7 @@ from jmoe.conformance.samples import Sample, random_sample
 from jmoe.formats.packed import PackedWeights
 from jmoe.formats.spec import Format
 from jmoe.layers.config import MoEConfig
+from jmoe.layers.experts import RoutedExperts
 from jmoe.layers.moe import MoE
 from jmoe.ops.matmul import grouped_matmul
 from jmoe.ops.weights import QuantizedWeights, problem_of
@@ -41,7 +41,7 @@ class Programs:
             return grouped_matmul(x, w, sizes, group_offset=offset, **types)
 
         self.matmul = jax.jit(matmul, static_argnames=("dtype", "out_dtype"))
-        self.run_experts = jax.jit(lambda layer, *arguments: layer.run_experts(*arguments))
+        self.run_experts = jax.jit(lambda experts, *arguments: experts(*arguments))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Trial:
         self._offer(weights)
         return QuantizedWeights(jax.device_put(weights)).prepare(dtype=self.dtype, **self._where())
 
-    def layer(self, layer: reference.Layer, top_k: int, router: np.ndarray | None = None) -> MoE:
+    def experts(self, layer: reference.Layer, top_k: int) -> RoutedExperts:
         self._offer(*layer.weights.values())
         experts, hidden, intermediate = layer.weights["up"].shape
         config = MoEConfig(
@@ -91,14 +91,13 @@ class Trial:
             routing=Routing(weight_on_input=layer.weight_on_input),
             dtype=self.dtype,
         )
-        arrays: dict[str, Any] = {
-            "router": np.zeros((hidden, experts), np.float32) if router is None else router,
-            "gate": None,
-            **layer.weights,
-            **{f"{name}_bias": bias for name, bias in layer.biases.items()},
-        }
-        moe = MoE.from_weights(config, backend=FALLBACK, **jax.device_put(arrays))
-        return moe.prepare(**self._where())
+        biases = {f"{name}_bias": bias for name, bias in layer.biases.items()}
+        weights = jax.device_put({**layer.weights, **biases})
+        return RoutedExperts(config, weights=weights).prepare(**self._where())
+
+    def layer(self, layer: reference.Layer, top_k: int, router: np.ndarray) -> MoE:
+        experts = self.experts(layer, top_k)
+        return MoE(experts.config, weights={"router": router, **experts.arrays()})
 
     def multiply(
         self,
@@ -125,7 +124,7 @@ class Trial:
     def run_experts(
         self, layer: reference.Layer, x: np.ndarray, ids: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
-        y = self.programs.run_experts(self.layer(layer, ids.shape[1]), x, ids, weights)
+        y = self.programs.run_experts(self.experts(layer, ids.shape[1]), x, ids, weights)
         require(y.dtype == x.dtype, f"the result is {y.dtype}, not {x.dtype}")
         return np.asarray(y)
 

@@ -2,58 +2,84 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from jmoe import _checks
 from jmoe.formats.packed import PackedWeights
-from jmoe.layers.config import MoEConfig, SharedExpert, projection_shapes
-from jmoe.layers.experts import BIASES, PROJECTIONS
+from jmoe.layers.config import (
+    BIASES,
+    PROJECTIONS,
+    MoEConfig,
+    SharedExpert,
+    projection_shapes,
+    shared_config,
+)
+from jmoe.layers.router import ROUTER_ARRAYS, Router
 from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
-from jmoe.layers.sharding.shares import ShardedWeights
+from jmoe.layers.sharding.shares import Held, ShardedWeights
 from jmoe.ops.weights import QuantizedWeights, as_weights
 
+Weights = QuantizedWeights | ArrayLike
 
-def array_axes(config: MoEConfig) -> dict[str, dict[str, int]]:
-    """Each array of such a layer, by its keyword in `from_weights`, with its named axes."""
+#: Each array of a module, by its keyword in `from_weights`, with the size of each named axis.
+ArrayAxes = dict[str, dict[str, int]]
+AxesOf = Callable[[MoEConfig], ArrayAxes]
+
+
+def expert_axes(config: MoEConfig) -> ArrayAxes:
+    """The arrays of the routed experts."""
+    experts, hidden = {"num_experts": config.num_experts}, {"hidden_size": config.hidden_size}
+    inner, axes = {"intermediate_size": config.intermediate_size}, {}
+    for name in projection_shapes(config, config.intermediate_size):
+        inputs, outputs = (inner, hidden) if name == "down" else (hidden, inner)
+        axes[name] = experts | inputs | outputs
+        if config.expert_bias:
+            axes[f"{name}_bias"] = experts | outputs
+    return axes
+
+
+def array_axes(config: MoEConfig) -> ArrayAxes:
+    """The arrays of a whole layer."""
     experts, hidden = {"num_experts": config.num_experts}, {"hidden_size": config.hidden_size}
     axes = {"router": hidden | experts}
     axes |= {name: experts for name in ("router_bias", "selection_bias") if getattr(config, name)}
-
-    def matrices(width: int) -> dict[str, dict[str, int]]:
-        inner = {"intermediate_size": width}
-        names = projection_shapes(config, width)
-        return {name: inner | hidden if name == "down" else hidden | inner for name in names}
-
-    for name, matrix in matrices(config.intermediate_size).items():
-        axes[name] = experts | matrix
-        if config.expert_bias:
-            _, (output, size) = matrix.items()
-            axes[f"{name}_bias"] = experts | {output: size}
-    if shared := config.shared_expert:
-        for name, matrix in matrices(shared.intermediate_size).items():
-            axes[f"shared_{name}"] = {"experts": 1} | matrix
-        if shared.output_gate:
+    axes |= expert_axes(config)
+    if config.shared_expert:
+        for name, sizes in expert_axes(shared_config(config)).items():
+            axes[f"shared_{name}"] = {"experts": sizes.pop("num_experts")} | sizes
+        if config.shared_expert.output_gate:
             axes["shared_output_gate"] = hidden
     return axes
 
 
-def random_arrays(config: MoEConfig, rngs: nnx.Rngs, axes: MeshAxes | None) -> dict[str, jax.Array]:
+def random_arrays(
+    config: MoEConfig,
+    axes_of: AxesOf,
+    axes: MeshAxes | None,
+    rngs: nnx.Rngs | None,
+    weights: object,
+) -> dict[str, jax.Array]:
     """Float32 matrices of variance 1 / inputs, and zero biases, whatever the mesh."""
+    _checks.check_type("config", config, MoEConfig)
+    _checks.check_type("rngs", rngs, nnx.Rngs)
+    if weights is not None:
+        raise ValueError("rngs and weights are both given; one of them should be None")
+    assert rngs is not None
 
     def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
         if name.endswith("bias"):
             return jnp.zeros(shape, jnp.float32)
-        cut = Cut.of(config, axes, shared=False) if axes and name in PROJECTIONS else None
+        cut = Cut.of(config, axes) if axes and name in PROJECTIONS else None
         return _normal(rngs.params(), shape, cut, name if cut else "")
 
-    return {name: draw(name, tuple(sizes.values())) for name, sizes in array_axes(config).items()}
+    return {name: draw(name, tuple(sizes.values())) for name, sizes in axes_of(config).items()}
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -78,15 +104,13 @@ def _normal(key: jax.Array, shape: tuple[int, ...], cut: Cut | None, name: str) 
 
 
 def checked_arrays(
-    config: MoEConfig, given: Mapping[str, Any], *, on_mesh: bool = False
-) -> tuple[MoEConfig, dict[str, Any]]:
-    """The config with the features that `given` brings, and those arrays, checked against it.
-
-    Projections come back as `QuantizedWeights`, float ones too.
-    """
+    config: MoEConfig, axes_of: AxesOf, given: Mapping[str, Weights | None], mesh: MeshAxes | None
+) -> tuple[MoEConfig, dict[str, Held]]:
+    """The config with the features that `given` brings, and those arrays, checked against it."""
     _checks.check_type("config", config, MoEConfig)
-    arrays = {
-        name: value if on_mesh and isinstance(value, ShardedWeights) else _convert(name, value)
+    _checks.check_type("weights", given, Mapping)
+    arrays: dict[str, Held] = {
+        name: value if mesh and isinstance(value, ShardedWeights) else _convert(name, value)
         for name, value in given.items()
         if value is not None
     }
@@ -105,9 +129,11 @@ def checked_arrays(
         shared_expert=shared,
     )
 
-    wanted = array_axes(config)
+    wanted = axes_of(config)
     for name in arrays.keys() - wanted.keys():
         lacking = "shared_up" if name.startswith("shared") and not shared else "gate projection"
+        if not name.startswith("shared") and name not in ("gate", "gate_bias"):
+            raise ValueError(f"weights has the key {name!r}; it should have {list(wanted)}")
         raise ValueError(f"{name} is given, but this layer has no {lacking}; it should be None")
     for name, axes in wanted.items():
         if name in arrays:
@@ -119,14 +145,14 @@ def checked_arrays(
     return config, arrays
 
 
-def check_routing_values(config: MoEConfig, arrays: Mapping[str, Any]) -> None:
+def check_router_values(config: MoEConfig, router: Router) -> None:
     """Refuses NaN and infinity in the arrays that route, where this process can see their values.
 
     There, one NaN misroutes every token and can leave the output finite. In an expert it reaches
     only that expert's tokens, and shows, so the experts are not read.
     """
-    for name in ("router", "router_bias", "selection_bias", "shared_output_gate"):
-        array = arrays.get(name)
+    for name in ROUTER_ARRAYS:
+        array = router.get(name)
         if array is None or isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
             continue
         values = np.asarray(jax.device_get(array), np.float32)
@@ -144,13 +170,13 @@ def check_routing_values(config: MoEConfig, arrays: Mapping[str, Any]) -> None:
             )
 
 
-def _convert(name: str, value: Any) -> jax.Array | QuantizedWeights:
-    if isinstance(value, nnx.Variable):
-        value = value.get_value()
-    if name.removeprefix("shared_") not in PROJECTIONS:
-        array = _checks.at_most_float32(_checks.float_array(name, value))
-        return array.astype(jnp.float32) if name == "selection_bias" else array
-    if name.startswith("shared_") and not isinstance(value, QuantizedWeights | PackedWeights):
-        value = _checks.float_array(name, value)
-        value = value[None] if value.ndim == 2 else value
-    return as_weights(name, value)
+def _convert(name: str, value: Weights | PackedWeights | nnx.Variable) -> Held:
+    value = value.get_value() if isinstance(value, nnx.Variable) else value
+    is_projection = name.removeprefix("shared_") in PROJECTIONS
+    if is_projection and isinstance(value, QuantizedWeights | PackedWeights):
+        return as_weights(name, value)
+    array = _checks.at_most_float32(_checks.float_array(name, value))
+    if is_projection:
+        is_matrix = name.startswith("shared_") and array.ndim == 2
+        return as_weights(name, array[None] if is_matrix else array).packed.arrays["codes"]
+    return array.astype(jnp.float32) if name == "selection_bias" else array

@@ -9,7 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
-from jmoe.layers.state import LayerState, check_mask
+from jmoe.layers.base import BaseMoE
+from jmoe.layers.tokens import check_mask
 
 
 class CompiledLayer:
@@ -20,7 +21,7 @@ class CompiledLayer:
         dtype: That of the tokens.
     """
 
-    def __init__(self, layer: LayerState, buckets: Iterable[int], dtype: DTypeLike, stats: bool):
+    def __init__(self, layer: BaseMoE, buckets: Iterable[int], dtype: DTypeLike, stats: bool):
         buckets = list(buckets)
         if not buckets:
             raise ValueError("buckets is empty; it should hold at least one token count")
@@ -28,13 +29,14 @@ class CompiledLayer:
             _checks.check_count(f"buckets[{index}]", tokens)
         self.buckets = tuple(sorted(set(map(int, buckets))))
         self.dtype = jax.dtypes.canonicalize_dtype(dtype)
-        self._hidden_size, self._axes = layer.config.hidden_size, layer._axes
+        self._hidden_size = layer.config.hidden_size
+        self._axes = layer.experts.cut.axes if layer.experts.cut else None
         self._leaves, structure = jax.tree.flatten(layer)
 
         @jax.jit
         def run(leaves: list[jax.Array], x: jax.Array, mask: jax.Array) -> Any:
             layer = jax.tree.unflatten(structure, leaves)
-            return layer._forward(x, mask), layer._router_stats(x, mask) if stats else None
+            return layer(x, mask=mask), layer.router_stats(x, mask=mask) if stats else None
 
         def program(tokens: int) -> jax.stages.Compiled:
             x = jax.ShapeDtypeStruct((tokens, self._hidden_size), self.dtype)
@@ -72,5 +74,5 @@ class CompiledLayer:
         """On a mesh, tokens are split as the layer splits them, if that is even."""
         if self._axes is None:
             return jax.device_put(array) if to_device else array
-        over = self._axes.data + self._axes.expert
+        over = self._axes.tokens
         return self._axes.place(array, () if array.shape[0] % self._axes.size(over) else over)

@@ -15,6 +15,9 @@ from jmoe.formats.activation_formats import parse_activation_format
 from jmoe.formats.spec import Format, parse_format
 from jmoe.routing import Routing
 
+PROJECTIONS = ("gate", "up", "down")
+BIASES = ("gate_bias", "up_bias", "down_bias")
+
 LayerFormat = str | Format | Mapping[str, str | Format]
 
 
@@ -88,6 +91,20 @@ class MoEConfig:
             raise ValueError(
                 f"activation is {self.activation}, but only gated experts have a beta or a limit"
             )
+
+
+def shared_config(config: MoEConfig) -> MoEConfig:
+    """The shared expert of `config`, as the only expert of a layer."""
+    assert config.shared_expert
+    return MoEConfig(
+        hidden_size=config.hidden_size,
+        intermediate_size=config.shared_expert.intermediate_size,
+        num_experts=1,
+        top_k=1,
+        activation=config.activation,
+        gated=config.gated,
+        dtype=config.dtype,
+    )
 
 
 def projection_shapes(config: MoEConfig, width: int) -> dict[str, tuple[int, int]]:

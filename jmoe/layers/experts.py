@@ -1,74 +1,161 @@
-"""The state of a set of experts: their projections and biases, and the backend that runs them."""
+"""The module that holds experts: their arrays, the backend that runs them, and their mesh."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
-from jmoe.backends.protocol import Experts, Problem, Target
-from jmoe.backends.registry import FALLBACK
+from jmoe import _checks
+from jmoe.backends import registry
+from jmoe.backends.protocol import Problem, Target
 from jmoe.backends.selection import (
     PORTABLE_LAYOUT,
     BackendChoice,
     Selection,
     choose_in_place,
     implementation_of,
+    named_for,
+    parse_choice,
 )
-from jmoe.backends.targets import attached_target
-from jmoe.formats.quantize import quantize, scale_partner
-from jmoe.formats.rounding import Rounding, round_stack
+from jmoe.backends.targets import attached_target, parse_target
+from jmoe.formats.rounding import Rounding
 from jmoe.formats.spec import FAMILIES, Format
-from jmoe.layers.config import MoEConfig
-from jmoe.ops.backward import straight_through
+from jmoe.layers import projections
+from jmoe.layers.arrays import Weights, checked_arrays, expert_axes, random_arrays
+from jmoe.layers.config import BIASES, PROJECTIONS, LayerFormat, MoEConfig, projection_formats
+from jmoe.layers.forward import forward
+from jmoe.layers.projections import Projections, any_quantized, as_experts, projections_of
+from jmoe.layers.router import Router
+from jmoe.layers.sharding import shares
+from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
+from jmoe.layers.sharding.cut import Cut
+from jmoe.layers.sharding.forward import forward_on_mesh
+from jmoe.layers.sharding.shares import Held
+from jmoe.layers.tokens import Tokens, checked_tokens
+from jmoe.ops import eager
 from jmoe.ops.first_use import choose_checked
 from jmoe.ops.runner import Runner
-from jmoe.ops.weights import (
-    QuantizedWeights,
-    dequantize,
-    problem_of,
-    quantized_from,
-    repacked,
-    wrap_floats,
-)
+from jmoe.ops.weights import QuantizedWeights, problem_of
 
-PROJECTIONS = ("gate", "up", "down")
-BIASES = ("gate_bias", "up_bias", "down_bias")
+AnyExperts = TypeVar("AnyExperts", bound="RoutedExperts")
 
 
 class PackedVariable(nnx.Variable):
     """Holds one projection's `QuantizedWeights`. It is no `Param`, so optimizers leave it alone."""
 
 
-class ExpertSet(nnx.Module):
-    """`gate` and `up` `[E, H, I]`, `down` `[E, I, H]`, and a bias `[E, outputs]` for each.
+class RoutedExperts(nnx.Module):
+    """Experts with no router, for a model that routes by itself. `MoE.experts` is one too.
+
+        experts = jmoe.RoutedExperts(config, rngs=nnx.Rngs(0)).quantize("int4")
+        y = experts(x, expert_ids, expert_weights)
 
     The projections are all float `Param`s, or all packed for one backend, or all portable.
+
+    Args:
+        config: Its fields for the router and for a shared expert play no part.
+        rngs: Draws trainable weights.
+        weights: In place of `rngs`, the keywords of `from_weights`, held as they are.
+        mesh: As in `MoE.from_weights`.
+        mesh_axes: Likewise.
     """
 
     gate: nnx.Variable | None
     up: nnx.Variable
     down: nnx.Variable
 
-    def __init__(self, arrays: Mapping[str, Any], *, shared: bool, pinned: Selection | None = None):
-        """`pinned` is the backend that a caller named for float projections."""
+    def __init__(
+        self,
+        config: MoEConfig,
+        *,
+        rngs: nnx.Rngs | None = None,
+        weights: Mapping[str, Weights | None] | None = None,
+        mesh: Mesh | None = None,
+        mesh_axes: AxisMapping | None = None,
+    ):
+        axes = mesh_axes_of(mesh, mesh_axes)
+        if weights is None or rngs is not None:
+            weights = random_arrays(config, expert_axes, axes, rngs, weights)
+        self.config, arrays = checked_arrays(config, expert_axes, weights, axes)
+        #: How the experts lie on the mesh, if there is one.
+        self.cut = Cut.of(self.config, axes) if axes else None
+        #: Whether the arrays hold the experts of several layers, end to end.
+        self.stacked = False
+        #: The backend that a caller named for float projections.
+        self.pinned: Selection | None = None
+        #: What each call rounds float projections to, in quantization-aware training.
+        self.rounding: Rounding | None = None
+        if any(isinstance(value, QuantizedWeights) for value in arrays.values()):
+            arrays |= projections_of(arrays)
+        if cut := self.cut:
+            arrays = {name: shares.spread(cut, name, value) for name, value in arrays.items()}
         for name in (*PROJECTIONS, *BIASES):
-            value = arrays.get(name)
-            kind = PackedVariable if isinstance(value, QuantizedWeights) else nnx.Param
-            setattr(self, name, None if value is None else kind(value))
-        self.shared = shared
-        self.pinned = pinned
+            setattr(self, name, _variable(arrays[name]) if name in arrays else None)
 
-    def arrays(self) -> dict[str, Any]:
-        """The projections and biases that are present, as they are held."""
-        variables = {name: getattr(self, name) for name in (*PROJECTIONS, *BIASES)}
-        return {name: v.get_value() for name, v in variables.items() if v is not None}
+    @classmethod
+    def from_weights(
+        cls,
+        config: MoEConfig,
+        *,
+        gate: Weights | None,
+        up: Weights,
+        down: Weights,
+        gate_bias: ArrayLike | None = None,
+        up_bias: ArrayLike | None = None,
+        down_bias: ArrayLike | None = None,
+        backend: BackendChoice = None,
+        mesh: Mesh | None = None,
+        mesh_axes: AxisMapping | None = None,
+    ) -> Self:
+        """Experts of these weights, as they are. Quantized ones come prepared for this device.
 
-    def projections(self) -> dict[str, QuantizedWeights]:
-        held = {name: value for name, value in self.arrays().items() if name in PROJECTIONS}
-        return {name: wrap_floats(a) for name, a in held.items()} if self.is_float else held
+        `gate` and `up` are `[E, H, I]`, `down` is `[E, I, H]`, and each bias is `[E, outputs]`.
+        The arguments are those of `MoE.from_weights`.
+        """
+        weights = {
+            "gate": gate, "up": up, "down": down,
+            "gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias,
+        }  # fmt: skip
+        return ready(cls(config, weights=weights, mesh=mesh, mesh_axes=mesh_axes), backend)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        expert_ids: ArrayLike,
+        expert_weights: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> jax.Array:
+        """`[..., H]`, `[..., k]` and `[..., k]` to `[..., H]`, in `x`'s dtype, for any k.
+
+        An id outside `[0, E)`, such as -1, means none. The weights are used as they are. Where the
+        `[...]` `mask` is false, a token is padding, and gives zeros.
+        """
+        if self.stacked:
+            raise ValueError("these are the experts of a stack; call its run_experts with a layer")
+        tokens = checked_tokens(self.config.hidden_size, x, mask, (expert_ids, expert_weights))
+        return program_for({}, self, None, tokens)()
+
+    @property
+    def selection(self) -> Selection:
+        """The backend that runs these experts, and why no other does."""
+        selection = self._selection(self._problem())
+        if not self.rounding:
+            return selection
+        note = f"each call rounds the float experts to {self.rounding}, for training"
+        return dataclasses.replace(selection, notes=(*selection.notes, note))
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The mesh that the experts are spread over, if any."""
+        return self.cut.axes.mesh if self.cut else None
 
     @property
     def is_float(self) -> bool:
@@ -77,144 +164,210 @@ class ExpertSet(nnx.Module):
 
     @property
     def fixed_selection(self) -> Selection | None:
-        """The selection that was made ahead of any call, if one was."""
+        """The selection that the weights carry. Without one, it follows the attached device."""
         return self.pinned if self.is_float else self.up.get_value().prepared_for
 
-    @property
-    def target(self) -> Target:
-        """The kind of device that holds the arrays."""
-        return attached_target()
+    def arrays(self) -> dict[str, Held]:
+        """The projections and biases that are present, as they are held."""
+        variables = {name: getattr(self, name) for name in (*PROJECTIONS, *BIASES)}
+        return {name: v.get_value() for name, v in variables.items() if v is not None}
 
-    def selection(self, config: MoEConfig) -> Selection:
-        if fixed := self.fixed_selection:
-            return fixed
-        backend = None if self.is_float and not self.shared else FALLBACK
-        return choose_in_place(self._problem(config), self.target, backend)
+    def projections(self) -> Projections:
+        """Gate, if there is one, up and down as `QuantizedWeights`; floats too."""
+        return projections_of(self.arrays())
 
-    def runner(self, config: MoEConfig) -> Runner:
-        return Runner.of(self.selection(config), self._problem(config))
+    def weights(self) -> dict[str, Any]:
+        """The keywords that `from_weights` would make these from, in the portable layout."""
+        return {"gate": None, **self.portable().arrays()}
 
-    def bind(self, config: MoEConfig) -> tuple[Runner, Experts]:
-        """What `run_experts` takes, once `Layer.at` has set the first expert."""
-        return self.runner(config), self._experts(config)
-
-    def holding(self, arrays: Mapping[str, Any], pinned: Selection | None = None) -> "ExpertSet":
-        """The same kind of set, with other arrays."""
-        return ExpertSet(arrays, shared=self.shared, pinned=pinned)
-
-    def joined(self, sets: Sequence["ExpertSet"]) -> "ExpertSet":
-        """Sets like this one, end to end."""
-        arrays = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(s.arrays() for s in sets))
-        return self.holding(arrays, self.pinned)
-
-    def quantize(self, formats: Mapping[str, Format], method: str) -> "ExpertSet":
-        """With each projection in its format, and not yet prepared."""
-        projections: dict[str, Any] = {}
-        originals = self.projections()
-        for name, weights in originals.items():
-            partner = originals[other] if (other := scale_partner(name, formats)) else None
-            try:
-                projections[name] = self._converted(name, weights, formats[name], method, partner)
-            except ValueError as error:
-                raise ValueError(f"cannot quantize {name}: {error}") from error
-        return self.holding(self.arrays() | (thaw(projections) if self.shared else projections))
-
-    def trainable(self, rounding: Rounding) -> "ExpertSet":
-        """With float `Param`s that can be quantized by `rounding`; it raises if they cannot."""
-        formats = dict(rounding.formats)
-        floats = self.portable()
-        if not floats.is_float:
-            floats = floats.quantize(dict.fromkeys(formats, FAMILIES["f32"]), "nearest").portable()
-        jax.eval_shape(lambda floats: floats.quantize(formats, rounding.method), floats)
-        return floats
-
-    def rounded(self, rounding: Rounding) -> "ExpertSet":
-        """Float experts with the values that quantizing leaves, and the gradients of their own."""
-        arrays, formats = self.arrays(), dict(rounding.formats)
-        values = {name: jax.lax.stop_gradient(arrays[name]) for name in formats}
-        for name, format in formats.items():
-            partner = values[other] if (other := scale_partner(name, formats)) else None
-            rounded = self._rounded(name, values[name], format, rounding.method, partner)
-            arrays[name] = straight_through(arrays[name], rounded)
-        return self.holding(arrays)
-
-    def prepare(
-        self, config: MoEConfig, target: Target, backend: BackendChoice, interpret: bool
-    ) -> "ExpertSet":
-        problem = self._problem(config)
-        selection = choose_checked(problem, target, backend, interpret, self._experts(config))
-        packed = {
-            name: self._repacked(name, w, selection) for name, w in self.projections().items()
-        }
-        return self.holding(self.arrays() | packed)
-
-    def pin(self, config: MoEConfig, backend: BackendChoice) -> "ExpertSet":
-        """Float experts on a named backend: still trainable if it reads them in place."""
-        prepared = self.prepare(config, self.target, backend, interpret=False)
-        selection = prepared.selection(config)
-        if implementation_of(selection).layout != PORTABLE_LAYOUT:
-            return prepared
-        return self.holding(self.arrays(), selection)
-
-    def portable(self) -> "ExpertSet":
-        portable = {name: w.portable() for name, w in self.projections().items()}
-        return self.holding(self.arrays() | thaw(portable))
-
-    def _converted(
+    def quantize(
         self,
-        name: str,
-        weights: QuantizedWeights,
-        format: Format,
-        method: str,
-        partner: QuantizedWeights | None,
-    ) -> QuantizedWeights:
-        """`weights` in `format`. Quantized ones are expanded an expert at a time."""
-        stacks = [w.portable() for w in (weights, partner) if w is not None]
-
-        def convert(own: jax.Array, other: jax.Array | None = None) -> QuantizedWeights:
-            return quantized_from(own, quantize(own, format, method=method, partner=other))
-
-        if not any(w.packed.format.is_quantized for w in stacks):
-            return convert(*(w.packed.arrays["codes"] for w in stacks))
-        if weights.packed.format == format:
-            return stacks[0]
-        experts = (jax.tree.map(lambda a, e=e: a[e, None], stacks) for e in range(weights.shape[0]))
-        pieces = [convert(*map(dequantize, expert)) for expert in experts]
-        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)
-
-    def _rounded(
-        self, name: str, values: jax.Array, format: Format, method: str, partner: jax.Array | None
-    ) -> jax.Array:
-        return round_stack(values, format, method, partner)
-
-    def _repacked(
-        self, name: str, weights: QuantizedWeights, selection: Selection
-    ) -> QuantizedWeights:
-        return repacked(weights, selection)
-
-    def _count(self, config: MoEConfig) -> int:
-        """How many experts one call to the backend chooses among."""
-        return 1 if self.shared else config.num_experts
-
-    def _problem(self, config: MoEConfig) -> Problem:
-        packed = (w.packed for w in self.projections().values())
-        return problem_of(packed, config.dtype, None if self.shared else config.activation_format)
-
-    def _experts(self, config: MoEConfig) -> Experts:
-        packed = {name: w.packed for name, w in self.projections().items()}
-        fields: dict[str, Any] = {"gate": None, **self.arrays(), **packed}
-        return Experts(
-            **fields,
-            first_expert=None,  # type: ignore[arg-type]
-            count=self._count(config),
-            activation=config.activation,
-            weight_on_input=config.routing.weight_on_input and not self.shared,
+        format: LayerFormat,
+        *,
+        method: str = "search",
+        backend: BackendChoice = None,
+        trainable: bool = False,
+    ) -> Self:
+        """New experts in `format`. The arguments are those of `MoE.quantize`."""
+        formats = projection_formats(self.config, format)
+        if _checks.flag("trainable", trainable):
+            if backend is not None:
+                raise ValueError(
+                    f"backend is {backend!r}, but trainable experts are not packed for one; "
+                    "pass it to prepare after training"
+                )
+            floats = self.portable()
+            if not floats.is_float:
+                floats = converted(floats, dict.fromkeys(formats, FAMILIES["f32"]), "nearest")
+                floats = floats.portable()
+            jax.eval_shape(lambda one: converted(one, formats, method), floats)  # It may raise.
+            floats.rounding = Rounding(formats=tuple(formats.items()), method=method)
+            return floats
+        before, backend = self.fixed_selection, self._named(backend)
+        return converted(self, formats, method).prepare(
+            target=before.target if before else None,
+            backend=backend,
+            interpret=bool(before and before.interpret),
         )
 
+    def prepare(
+        self,
+        *,
+        target: str | Target | None = None,
+        backend: BackendChoice = None,
+        interpret: bool = False,
+        activation_format: str | EllipsisType | None = ...,
+    ) -> Self:
+        """New experts, repacked for the best backend. The arguments are those of `MoE.prepare`."""
+        self._check_changeable()
+        target = self._target() if target is None else parse_target(target)
+        backend, interpret = self._named(backend), _checks.flag("interpret", interpret)
+        new = frozen(self) if self.rounding else self._holding({})
+        if activation_format is not ...:
+            new.config = dataclasses.replace(new.config, activation_format=activation_format)
+        if new.cut:
+            Cut.of(new.config, new.cut.axes)  # It may raise, if the activation format is new.
+            new.cut.axes.check_interpreter(target, interpret)
+        return new._prepared(target, backend, interpret)
 
-def thaw(projections: Mapping[str, QuantizedWeights]) -> dict[str, QuantizedWeights | jax.Array]:
-    """Plain arrays if no projection is quantized; otherwise the projections as they are."""
-    if any(w.packed.format.is_quantized for w in projections.values()):
-        return dict(projections)
-    floats = {name: w.portable().packed.arrays["codes"] for name, w in projections.items()}
-    return {name: jnp.asarray(a) if isinstance(a, np.ndarray) else a for name, a in floats.items()}
+    def portable(self) -> Self:
+        """New experts in the portable layout, bit for bit: the ones to save."""
+        self._check_changeable()
+        new = self._holding(projections.portable(self.projections()))
+        new.rounding = self.rounding
+        return new
+
+    def _holding(self, changed: Mapping[str, Held]) -> Self:
+        """A copy with these arrays in place of its own, and neither pinned nor rounded."""
+        new = nnx.clone(self)
+        new.pinned = new.rounding = None
+        for name, value in changed.items():
+            setattr(new, name, _variable(value))
+        return new
+
+    def _prepared(self, target: Target, backend: BackendChoice, interpret: bool = False) -> Self:
+        experts = as_experts(self.config, self.arrays(), self._count())
+        selection = choose_checked(self._problem(), target, backend, interpret, experts)
+        return self._holding(projections.packed_for(self.projections(), selection, self.cut))
+
+    def _check_changeable(self) -> None:
+        if self.cut and self.stacked:
+            raise ValueError(
+                "a stack on a mesh holds only the devices' shares of its experts; quantize, "
+                "prepare or save its layers before jmoe.stack"
+            )
+
+    def _named(self, backend: BackendChoice) -> BackendChoice:
+        """`backend`, or for None the one that was last named."""
+        before = self.fixed_selection
+        return named_for(before) if backend is None and before else parse_choice(backend)
+
+    def _target(self) -> Target:
+        """The kind of device that holds the arrays."""
+        return self.cut.axes.target if self.cut else attached_target()
+
+    def _count(self) -> int:
+        """How many experts one call to the backend chooses among."""
+        return self.cut.own_experts if self.cut else self.config.num_experts
+
+    def _problem(self) -> Problem:
+        """On a mesh, backends are chosen for the shape of one share."""
+        cut, packed = self.cut, []
+        for name, weights in self.projections().items():
+            is_share = self.stacked or isinstance(weights, shares.ShardedWeights)
+            packed.append(
+                cut.own(name, weights.packed, {}) if cut and not is_share else weights.packed
+            )
+        return problem_of(packed, self.config.dtype, self.config.activation_format)
+
+    def _selection(self, problem: Problem, is_shared: bool = False) -> Selection:
+        if fixed := self.fixed_selection:
+            return fixed
+        backend = None if self.is_float and not is_shared else registry.FALLBACK
+        surroundings = os.environ.get("JMOE_BACKEND"), tuple(registry.backend_names())
+        return _choose_once(problem, self._target(), backend, surroundings)
+
+    def _runner(self, is_shared: bool = False) -> Runner:
+        problem = self._problem()
+        return Runner.of(self._selection(problem, is_shared), problem)
+
+    def _rounded(self) -> Self:
+        """The experts that a call computes with."""
+        if not self.rounding:
+            return self
+        floats = projections.rounded(self.projections(), self.rounding, self.cut, self.stacked)
+        return self._holding(floats)
+
+
+def program_for(
+    router: Router,
+    routed: RoutedExperts,
+    shared: RoutedExperts | None,
+    tokens: Tokens,
+    index: jax.Array | None = None,
+) -> Callable[[], jax.Array]:
+    """The jitted program of a layer, or of the layer `index` of a stack, with its arguments bound.
+
+    The caller calls it, so that this function is in no traceback or profile of a kernel.
+    """
+    config = routed.config
+    modules = [one._rounded() for one in (routed, shared) if one is not None]
+    runners = [one._runner(is_shared=one is not modules[0]) for one in modules]
+    if routed.cut:
+        eager.limit_programs(forward_on_mesh, config, tokens.shape)
+        return functools.partial(forward_on_mesh, router, modules, runners, tokens, index)
+    experts = [as_experts(one.config, one.arrays(), one._count()) for one in modules]
+    layer = config, router, (runners[0], experts[0]), shared and (runners[1], experts[1])
+    owner = config, runners[0], experts[0].up.format, not router, not tokens.routes, index is None
+    if padding := eager.padding_for(forward, owner, tokens.shape, (layer, tokens)):
+        padded = padding.pad(tokens)._replace(mask=padding.mask(tokens.mask))
+        return lambda: padding.cut(forward(*layer, padded, index))
+    return functools.partial(forward, *layer, tokens, index)
+
+
+def ready(experts: AnyExperts, backend: BackendChoice) -> AnyExperts:
+    """Quantized experts prepared; floats trainable, unless a named backend must repack them."""
+    backend = parse_choice(backend)
+    if any_quantized(experts.projections()):
+        return experts._prepared(experts._target(), backend)
+    floats = experts if experts.is_float else experts.portable()
+    if not backend:
+        return floats
+    prepared = floats.prepare(backend=backend)
+    if implementation_of(prepared.selection).layout != PORTABLE_LAYOUT:
+        return prepared
+    floats.pinned = prepared.selection
+    return floats
+
+
+def converted(experts: AnyExperts, formats: Mapping[str, Format], method: str) -> AnyExperts:
+    """With each projection in its format, and not yet prepared."""
+    experts._check_changeable()
+    new = projections.quantized(experts.projections(), formats, method, experts.cut)
+    return experts._holding(new)
+
+
+def frozen(experts: AnyExperts) -> AnyExperts:
+    """Experts from quantization-aware training, converted to the format that they trained in."""
+    assert experts.rounding
+    return converted(experts, dict(experts.rounding.formats), experts.rounding.method)
+
+
+def joined(layers: Sequence[RoutedExperts]) -> RoutedExperts:
+    """The experts of like layers, end to end."""
+    first = layers[0]
+    new = first._holding(projections.end_to_end([one.arrays() for one in layers], first.cut))
+    new.stacked, new.pinned, new.rounding = True, first.pinned, first.rounding
+    return new
+
+
+def _variable(value: Held) -> nnx.Variable:
+    return PackedVariable(value) if isinstance(value, QuantizedWeights) else nnx.Param(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _choose_once(
+    problem: Problem, target: Target, backend: str | None, surroundings: Hashable
+) -> Selection:
+    """For weights that carry no selection. `surroundings` is whatever else could change it."""
+    return choose_in_place(problem, target, backend)

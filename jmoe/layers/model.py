@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jmoe.backends.selection import BackendChoice
+from jmoe.layers.base import BaseMoE, router_of
 from jmoe.layers.config import LayerFormat
 from jmoe.layers.stack import MoEStack
-from jmoe.layers.state import LayerState
 
 Model = TypeVar("Model")
 
@@ -30,7 +30,7 @@ def quantize_model(
     the original too, pass `nnx.clone(model)`, which copies no array.
     """
 
-    def quantize(layer: LayerState) -> LayerState:
+    def quantize(layer: BaseMoE) -> BaseMoE:
         return layer.quantize(format, method=method, backend=backend, trainable=trainable)
 
     return update_layers(model, quantize, filter=filter)
@@ -51,7 +51,7 @@ def update_layers(
         filter: Which layers: an NNX filter, such as `nnx.PathContains("decoder")` or a function
             of `(path, layer)`.
     """
-    found = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, LayerState)}
+    found = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, BaseMoE)}
     if not found:
         raise ValueError(f"model is a {type(model).__name__} that holds no jmoe.MoE")
     wanted = nnx.filterlib.to_predicate(filter)
@@ -69,21 +69,22 @@ def update_layers(
             error.add_note(f"in the layer at {path}; the model is unchanged")
             raise
     for path, layer in chosen.items():
-        layer._hold(changed[path].config, changed[path]._parts)
-        for name, value in changed[path]._routing().items():
+        new = changed[path]
+        layer.experts, layer.shared, layer.notes = new.experts, new.shared, new.notes
+        for name, value in router_of(new).items():
             getattr(layer, name).set_value(value)
     return model
 
 
-def _changed(layer: LayerState, change: Callable[[Any], Any]) -> LayerState:
-    router = layer._routing()["router"]
+def _changed(layer: BaseMoE, change: Callable[[Any], Any]) -> BaseMoE:
+    router = router_of(layer)["router"]
     if router.ndim > 2 + isinstance(layer, MoEStack):
         slices = (jax.tree.map(lambda a, i=i: a[i], layer) for i in range(len(router)))
         return jax.tree.map(lambda *a: jnp.stack(a), *(_changed(one, change) for one in slices))
     result = change(layer)
-    if not isinstance(result, LayerState):
+    if not isinstance(result, BaseMoE):
         raise TypeError(f"change returned a {type(result).__name__}; it should return a layer")
-    before, after = (jax.tree.map(jnp.shape, one._routing()) for one in (layer, result))
+    before, after = (jax.tree.map(jnp.shape, router_of(one)) for one in (layer, result))
     if before != after:
         raise ValueError(f"change returned a layer that routes by {after}; it should be {before}")
     return result

@@ -1,7 +1,7 @@
 """The Mixture-of-Experts layer."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self, cast
 
 import jax
 from flax import nnx
@@ -9,28 +9,44 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
-from jmoe.backends.selection import BackendChoice, parse_choice
-from jmoe.layers.arrays import check_routing_values, checked_arrays, random_arrays
+from jmoe.backends.selection import BackendChoice
+from jmoe.layers.arrays import (
+    Weights,
+    array_axes,
+    check_router_values,
+    checked_arrays,
+    random_arrays,
+)
+from jmoe.layers.base import BaseMoE, Notes, router_of, stats_of
 from jmoe.layers.buckets import CompiledLayer
-from jmoe.layers.config import MoEConfig
-from jmoe.layers.experts import BIASES, PROJECTIONS, ExpertSet, thaw
-from jmoe.layers.forward import choose_experts
+from jmoe.layers.config import BIASES, PROJECTIONS, MoEConfig, shared_config
+from jmoe.layers.experts import RoutedExperts, program_for, ready
+from jmoe.layers.projections import any_quantized
+from jmoe.layers.router import ROUTER_ARRAYS, Router, choose_experts
+from jmoe.layers.sharding import shares
 from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
+from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.forward import route_on_mesh
-from jmoe.layers.state import ROUTING, LayerState, Notes, Parts
 from jmoe.layers.stats import RouterStats
+from jmoe.layers.tokens import checked_tokens
 from jmoe.ops import eager
-from jmoe.ops.weights import QuantizedWeights
-
-Weights = QuantizedWeights | ArrayLike
 
 _choose_experts = jax.jit(choose_experts, static_argnames="config")
 
 
-class MoE(LayerState):
+class MoE(BaseMoE):
     """A router and its experts: `[..., H]` to `[..., H]`.
 
-    `MoE(config, rngs=...)` draws float32, trainable weights; `from_weights` takes yours.
+        layer = jmoe.MoE(config, rngs=nnx.Rngs(0)).quantize("int4")
+        y = layer(x)
+
+    Args:
+        config: The sizes, routing and activation.
+        rngs: Draws trainable weights.
+        weights: In place of `rngs`, the arrays that `from_weights` takes, by keyword. Unlike that
+            method, this holds them in the layout that they have, and reads none of their values.
+        mesh: As in `from_weights`.
+        mesh_axes: Likewise.
     """
 
     def __init__(
@@ -38,18 +54,22 @@ class MoE(LayerState):
         config: MoEConfig,
         *,
         rngs: nnx.Rngs | None = None,
+        weights: Mapping[str, Weights | None] | None = None,
         mesh: Mesh | None = None,
         mesh_axes: AxisMapping | None = None,
-        _parts: Parts | None = None,
     ):
-        if _parts is None:
-            _checks.check_type("config", config, MoEConfig)
-            _checks.check_type("rngs", rngs, nnx.Rngs)
-            assert rngs is not None
-            axes = mesh_axes_of(mesh, mesh_axes)
-            arrays = checked_arrays(config, random_arrays(config, rngs, axes))[1]
-            _parts = _split(arrays, Notes()).spread(config, axes)
-        super().__init__(config, _parts)
+        axes = mesh_axes_of(mesh, mesh_axes)
+        if weights is None or rngs is not None:
+            weights = random_arrays(config, array_axes, axes, rngs, weights)
+        config, arrays = checked_arrays(config, array_axes, weights, axes)
+        router = cast(Router, {name: arrays[name] for name in ROUTER_ARRAYS if name in arrays})
+        own = {name: arrays.get(name) for name in (*PROJECTIONS, *BIASES)}
+        experts, shared = RoutedExperts(config, weights=own, mesh=mesh, mesh_axes=mesh_axes), None
+        if config.shared_expert:
+            own = {name: arrays.get(f"shared_{name}") for name in PROJECTIONS}
+            roles = Cut.of(config, axes, shared=True).axes.roles if axes else None
+            shared = RoutedExperts(shared_config(config), weights=own, mesh=mesh, mesh_axes=roles)
+        super().__init__(jax.tree.map(axes.place, router) if axes else router, experts, shared)
 
     @classmethod
     def from_weights(
@@ -73,7 +93,7 @@ class MoE(LayerState):
         mesh: Mesh | None = None,
         mesh_axes: AxisMapping | None = None,
         notes: Sequence[str] = (),
-    ) -> "MoE":
+    ) -> Self:
         """A layer of these weights, as they are. Quantized experts come prepared for this device.
 
         The layer's `config` gains the biases and the shared expert that are given here.
@@ -98,46 +118,42 @@ class MoE(LayerState):
             mesh_axes: Other axes for those roles, as in `{"expert": ("x", "y"), "tensor": "z"}`.
             notes: Remarks on where the weights came from, which `selection` repeats.
         """
-        axes = mesh_axes_of(mesh, mesh_axes)
-        given = {
+        weights = {
             "router": router, "router_bias": router_bias, "selection_bias": selection_bias,
             "gate": gate, "up": up, "down": down,
             "gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias,
             "shared_gate": shared_gate, "shared_up": shared_up, "shared_down": shared_down,
             "shared_output_gate": shared_output_gate,
         }  # fmt: skip
-        config, arrays = checked_arrays(config, given, on_mesh=axes is not None)
-        check_routing_values(config, arrays)
-        parts = _split(arrays, Notes((notes,) if isinstance(notes, str) else tuple(notes)))
-        backend = parse_choice(backend)
-
-        def ready(experts: ExpertSet) -> ExpertSet:
-            if not experts.is_float:
-                return experts.prepare(config, experts.target, backend, interpret=False)
-            return experts.pin(config, backend) if backend and not experts.shared else experts
-
-        return cls(config, _parts=parts.spread(config, axes))._with(ready)
+        layer = cls(config, weights=weights, mesh=mesh, mesh_axes=mesh_axes)
+        check_router_values(layer.config, router_of(layer))
+        layer.notes = Notes((notes,) if isinstance(notes, str) else tuple(notes))
+        layer.experts = ready(layer.experts, backend)
+        if shared := layer.shared:
+            layer.shared = ready(shared, backend if any_quantized(shared.projections()) else None)
+        return layer
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         """`[..., H]` to `[..., H]`, in `x`'s dtype.
 
         Where the `[...]` `mask` is false, a token is padding: it uses no expert, and gives zeros.
         """
-        return self._forward(x, mask)
+        tokens = checked_tokens(self.config.hidden_size, x, mask)
+        return program_for(router_of(self), self.experts, self.shared, tokens)()
 
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The `[T, k]` expert ids and float32 weights of `[T, H]` tokens."""
-        config, routing, x = self.config, self._routing(), self._tokens(x)
-        if self._axes:
+        config, router, x = self.config, router_of(self), self._tokens(x)
+        if cut := self.experts.cut:
             eager.limit_programs(route_on_mesh, config, x.shape)
-            return route_on_mesh(self._axes, config, routing, x)
-        if padding := eager.padding_for(_choose_experts, config, x.shape[:1], (routing, x)):
-            return padding.cut(_choose_experts(config, routing, padding.pad(x)))
-        return _choose_experts(config, routing, x)
+            return route_on_mesh(cut.axes, config, router, x)
+        if padding := eager.padding_for(_choose_experts, config, x.shape[:1], (router, x)):
+            return padding.cut(_choose_experts(config, router, padding.pad(x)))
+        return _choose_experts(config, router, x)
 
     def router_stats(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> RouterStats:
         """The tokens per expert, and the load-balancing and z losses, of `layer(x, mask=mask)`."""
-        return self._router_stats(x, mask)
+        return stats_of(self, x, mask)
 
     def run_experts(
         self,
@@ -147,18 +163,14 @@ class MoE(LayerState):
         *,
         mask: ArrayLike | None = None,
     ) -> jax.Array:
-        """The layer with the caller's routing: `[T, H]`, `[T, k]` and `[T, k]` to `[T, H]`.
+        """The layer with the caller's routing: `[..., H]` and twice `[..., k]` to `[..., H]`.
 
         An id outside `[0, E)`, such as -1, means none. The weights are used as they are, with no
         routed scale. A shared expert is added, so `run_experts(x, *route(x))` is `layer(x)`.
         Padding, where `mask` is false, does not use the shared expert either.
         """
-        x = self._tokens(x)
-        ids = _checks.integer_array("expert_ids", expert_ids, batch=True)
-        weights = _checks.float_array("expert_weights", expert_weights, batch=True)
-        _checks.check_shape("expert_ids", ids.shape, tokens=x.shape[0], k=None)
-        _checks.check_shape("expert_weights", weights.shape, tokens=x.shape[0], k=ids.shape[1])
-        return self._forward(x, mask, (ids, weights))
+        tokens = checked_tokens(self.config.hidden_size, x, mask, (expert_ids, expert_weights))
+        return program_for(router_of(self), self.experts, self.shared, tokens)()
 
     def compile(
         self, buckets: Iterable[int], *, dtype: DTypeLike | None = None, stats: bool = False
@@ -176,8 +188,8 @@ class MoE(LayerState):
     def weights(self) -> dict[str, Any]:
         """The keywords that `from_weights` would make this layer from, in the portable layout."""
         shared = self.shared.portable().arrays() if self.shared else {}
-        routed = {"gate": None} | self.experts.portable().arrays()
-        return self._routing() | routed | {f"shared_{name}": w for name, w in shared.items()}
+        shared = {f"shared_{name}": value for name, value in shared.items()}
+        return {**router_of(self), **self.experts.weights(), **shared}
 
     def _tokens(self, x: ArrayLike) -> jax.Array:
         x = _checks.float_array("x", x, batch=True)
@@ -185,19 +197,14 @@ class MoE(LayerState):
         return x
 
 
-def abstract_layer(build: Callable[..., MoE], *shapes: Any) -> MoE:
+def abstract_layer(build: Callable[..., MoE], *shapes: object) -> MoE:
     """As `jax.eval_shape`, but with shardings on automatic mesh axes too."""
     layer = jax.eval_shape(build, *shapes)
-    return MoE(layer.config, _parts=layer._parts.spread(layer.config, layer._axes))
-
-
-def _split(arrays: Mapping[str, Any], notes: Notes) -> Parts:
-    """Sorts the result of `checked_arrays` into parts, with nothing prepared."""
-    routed = thaw({name: arrays[name] for name in PROJECTIONS if name in arrays})
-    shared = thaw({p: arrays[name] for p in PROJECTIONS if (name := f"shared_{p}") in arrays})
-    return Parts(
-        routing={name: arrays[name] for name in ROUTING if name in arrays},
-        experts=ExpertSet(routed | {name: arrays.get(name) for name in BIASES}, shared=False),
-        shared=ExpertSet(shared, shared=True) if shared else None,
-        notes=notes,
-    )
+    if layer.experts.cut is None:
+        return layer
+    for name, array in router_of(layer).items():
+        getattr(layer, name).set_value(layer.experts.cut.axes.place(array))
+    for experts in filter(None, (layer.experts, layer.shared)):
+        for name, value in experts.arrays().items():
+            getattr(experts, name).set_value(shares.spread(experts.cut, name, value))
+    return layer

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,30 +9,61 @@ from jax.typing import ArrayLike
 
 from jmoe import _checks
 from jmoe.backends.registry import FALLBACK, NATIVE
+from jmoe.layers.base import BaseMoE, Notes, router_of, stats_of
+from jmoe.layers.experts import joined, program_for
 from jmoe.layers.moe import MoE
-from jmoe.layers.state import LayerState, Notes, Parts
 from jmoe.layers.stats import RouterStats
+from jmoe.layers.tokens import checked_tokens
 
 
-class MoEStack(LayerState):
-    """Layers whose experts lie end to end, so that a call reads one layer's in place."""
+class MoEStack(BaseMoE):
+    """What `jmoe.stack` returns: layers whose experts lie end to end, and are read in place.
+
+    Its methods are those of `MoE`, with a `layer_index`. A Python index out of range raises, and a
+    traced one is clamped to the stack.
+    """
+
+    def __init__(self, layers: Iterable[MoE]):
+        layers = _stackable(layers)
+        shared = [layer.shared for layer in layers if layer.shared]
+        super().__init__(
+            jax.tree.map(_piled, *map(router_of, layers)),
+            joined([layer.experts for layer in layers]),
+            joined(shared) if shared else None,
+        )
+        self.notes = Notes(tuple(dict.fromkeys(line for one in layers for line in one.notes.lines)))
 
     @property
     def num_layers(self) -> int:
-        """How many layers the stack holds."""
-        return len(self._routing()["router"])
+        """How many layers it holds."""
+        return len(router_of(self)["router"])
 
     def __call__(
         self, x: ArrayLike, layer_index: ArrayLike, *, mask: ArrayLike | None = None
     ) -> jax.Array:
-        """`[..., H]` through one layer. A traced `layer_index` is clamped to the stack."""
-        return self._forward(x, mask, index=self._index(layer_index))
+        """`[..., H]` to `[..., H]`, through one layer."""
+        index, tokens = self._index(layer_index), checked_tokens(self.config.hidden_size, x, mask)
+        return program_for(router_of(self), self.experts, self.shared, tokens, index)()
 
     def router_stats(
         self, x: ArrayLike, layer_index: ArrayLike, *, mask: ArrayLike | None = None
     ) -> RouterStats:
         """As `MoE.router_stats`, for one layer."""
-        return self._router_stats(x, mask, self._index(layer_index))
+        return stats_of(self, x, mask, self._index(layer_index))
+
+    def run_experts(
+        self,
+        x: ArrayLike,
+        expert_ids: ArrayLike,
+        expert_weights: ArrayLike,
+        layer_index: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> jax.Array:
+        """As `MoE.run_experts`, for one layer."""
+        index = self._index(layer_index)
+        tokens = checked_tokens(self.config.hidden_size, x, mask, (expert_ids, expert_weights))
+        return program_for(router_of(self), self.experts, self.shared, tokens, index)()
 
     def _index(self, layer_index: ArrayLike) -> jax.Array:
         index = _checks.integer_array("layer_index", layer_index)
@@ -50,6 +80,11 @@ def stack(layers: Iterable[MoE]) -> MoEStack:
 
     `lax.scan` over stacked weights copies each layer's weights on every step; this does not.
     """
+    return MoEStack(layers)
+
+
+def _stackable(layers: Iterable[MoE]) -> list[MoE]:
+    """The layers, on one backend; it raises if they differ in anything else."""
     layers = list(layers)
     if not layers:
         raise ValueError("layers is empty; it should hold at least one jmoe.MoE")
@@ -67,23 +102,13 @@ def stack(layers: Iterable[MoE]) -> MoEStack:
                     f"the {trait} of layers[{index}] is {ours[trait]}; to be stacked, it should "
                     f"be that of layers[0], {theirs.get(trait)}"
                 )
+    return layers
 
-    def join(sets: list[Any]) -> Any:
-        return sets[0] and sets[0].joined(sets)
 
-    def pile(*arrays: Any) -> Any:
-        if isinstance(first := arrays[0], jax.ShapeDtypeStruct):
-            return first.update(shape=(len(arrays), *first.shape))
-        return jnp.stack(arrays)
-
-    parts = Parts(
-        routing=jax.tree.map(pile, *(layer._routing() for layer in layers)),
-        experts=join([layer.experts for layer in layers]),
-        shared=join([layer.shared for layer in layers]),
-        notes=Notes(tuple(dict.fromkeys(line for one in layers for line in one.notes.lines))),
-        rounding=layers[0].rounding,
-    )
-    return MoEStack(layers[0].config, parts)
+def _piled(*arrays: jax.Array | jax.ShapeDtypeStruct) -> jax.Array | jax.ShapeDtypeStruct:
+    if isinstance(first := arrays[0], jax.ShapeDtypeStruct):
+        return first.update(shape=(len(arrays), *first.shape))
+    return jnp.stack(arrays)  # type: ignore[arg-type]
 
 
 def _on_xla(layer: MoE) -> MoE:
@@ -91,10 +116,10 @@ def _on_xla(layer: MoE) -> MoE:
     return layer.prepare(backend=FALLBACK) if is_native else layer
 
 
-def _traits(layer: MoE) -> dict[str, Any]:
+def _traits(layer: MoE) -> dict[str, object]:
     """Everything that stacked layers must have in common."""
     traits = {f.name: getattr(layer.config, f.name) for f in dataclasses.fields(layer.config)}
-    traits["mesh"] = layer._axes
+    traits["mesh"] = layer.experts.cut and layer.experts.cut.axes
     traits["training format"] = layer.rounding
     for prefix, experts in (("", layer.experts), ("shared ", layer.shared)):
         if experts is None:

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from jmoe import _checks
 from jmoe.layers.config import MoEConfig
-from jmoe.layers.forward import logits_of, routing_at
+from jmoe.layers.router import Router, logits_of, router_at
+from jmoe.layers.tokens import Tokens
 from jmoe.ops import eager
 from jmoe.ops.runner import clip_to_int32
 from jmoe.routing import route
@@ -54,32 +55,24 @@ def _count(ids: jax.Array, experts: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def router_stats(
-    config: MoEConfig,
-    routing: dict[str, jax.Array],
-    x: jax.Array,
-    mask: jax.Array | None,
-    index: jax.Array | None,
+    config: MoEConfig, router: Router, tokens: Tokens, index: jax.Array | None
 ) -> RouterStats:
     """Of `[..., H]` tokens, in layer `index` if any."""
-    rows = x.reshape(-1, config.hidden_size)
-    real = jnp.ones((rows.shape[0], 1), bool) if mask is None else mask.reshape(-1, 1).astype(bool)
-    return from_sums(router_sums(config, routing_at(routing, index)[0], rows, real))
+    return from_sums(router_sums(config, router_at(router, index), tokens.flattened()))
 
 
-def router_sums(
-    config: MoEConfig, routing: dict[str, jax.Array], rows: jax.Array, real: jax.Array
-) -> Sums:
-    """Over those of the `[T, H]` rows that are `real` `[T, 1]`."""
-    logits = logits_of(routing, jnp.where(real, rows, 0))
-    ids, _ = route(logits, config.routing, config.top_k, routing.get("selection_bias"))
+def router_sums(config: MoEConfig, router: Router, tokens: Tokens) -> Sums:
+    """Over those of the `[T, H]` tokens that are no padding."""
+    logits = logits_of(router, tokens.unless_padding(tokens.x, 0))
+    ids, _ = route(logits, config.routing, config.top_k, router.get("selection_bias"))
     ids = clip_to_int32(ids, -1, config.num_experts)  # A routing function's may be of any type.
     # Sigmoid scores are divided by their sum, in logarithms since all of them may underflow.
     scores = jax.nn.log_sigmoid(logits) if config.routing.score == "sigmoid" else logits
     return (
-        real.sum(dtype=jnp.int32),
-        _count(jnp.where(real, ids, -1), config.num_experts),
-        jnp.where(real, jax.nn.softmax(scores), 0).sum(axis=0),
-        jnp.where(real, jnp.square(jax.nn.logsumexp(logits, axis=1, keepdims=True)), 0).sum(),
+        tokens.unless_padding(jnp.ones_like(ids[:, :1]), 0).sum(dtype=jnp.int32),
+        _count(tokens.unless_padding(ids, -1), config.num_experts),
+        tokens.unless_padding(jax.nn.softmax(scores), 0).sum(axis=0),
+        tokens.unless_padding(jnp.square(jax.nn.logsumexp(logits, axis=1, keepdims=True)), 0).sum(),
     )
 
 

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jmoe.activation import Activation
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
-from jmoe.layers.moe import MoE
+from jmoe.layers.experts import RoutedExperts
 from jmoe.routing import Routing
 from jmoe.serving.seams import Stack, log_once, wrap
 
@@ -162,21 +162,20 @@ def _sparse_matmul(
         token_mask=token_mask,
         fold_expert_scale=fold_expert_scale,
     )
-    layer = _layer(moe, arrays)
+    experts = _experts(moe, arrays)
     if quantize is not None:
-        layer = layer.quantize(quantize, trainable=True)
-    log_once(logger, logging.INFO, f"jmoe computes the experts of RoutedMoE:\n{layer.selection}")
-    if layer.config.routing.weight_on_input:
+        experts = experts.quantize(quantize, trainable=True)
+    log_once(logger, logging.INFO, f"jmoe computes the experts of RoutedMoE:\n{experts.selection}")
+    if experts.config.routing.weight_on_input:
         weights = jax.nn.sigmoid(weights.astype(jnp.float32))
-    # Unlike `run_experts`, this takes tokens of any shape, and so keeps their sharding.
-    y = layer._forward(inputs, None, (ids, weights)).astype(moe.dtype)
+    y = experts(inputs, ids, weights).astype(moe.dtype)
     # MaxText gives these names to the down projection's output, which jmoe has only once combined.
     y = checkpoint_name(checkpoint_name(y, "mlpwo"), "moe_mlpwo")
     scores = gate_logits if pre_bias_logits is None else pre_bias_logits
     return y, _balance_loss(moe, ids, scores, token_mask), _bias_update(moe, ids)
 
 
-def _layer(moe: Any, arrays: tuple[Any, ...]) -> MoE:
+def _experts(moe: Any, arrays: tuple[Any, ...]) -> RoutedExperts:
     names = "gate", "up", "down", "gate_bias", "up_bias", "down_bias"
     (experts, hidden, width), activation = arrays[0].shape, _activation(moe)
     assert activation
@@ -193,9 +192,8 @@ def _layer(moe: Any, arrays: tuple[Any, ...]) -> MoE:
     expert = (over,) if isinstance(over, str) else over
     tensor = tuple(name for name in moe.mesh.shape if name == "tensor" and name not in expert)
     data = tuple(name for name in moe.mesh.shape if name not in expert + tensor)
-    return MoE.from_weights(
+    return RoutedExperts.from_weights(
         config,
-        router=jnp.zeros((hidden, experts)),  # MaxText routes.
         **dict(zip(names, arrays, strict=True)),
         mesh=moe.mesh,
         mesh_axes={"data": data, "expert": expert, "tensor": tensor},

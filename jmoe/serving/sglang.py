@@ -12,7 +12,7 @@ from flax import nnx
 
 from jmoe.checkpoints.checkpoint import Block
 from jmoe.layers.config import LayerFormat
-from jmoe.layers.moe import MoE
+from jmoe.layers.experts import RoutedExperts
 from jmoe.serving import sglang_weights as weights
 from jmoe.serving.seams import Stack, wrap
 
@@ -167,7 +167,7 @@ def _expert_modules(model: nnx.Module) -> Iterator[tuple[str, Any]]:
             yield ".".join(map(str, path)), module
 
 
-def _hold(experts: Any, layer: MoE) -> list[str]:
+def _hold(experts: Any, layer: RoutedExperts) -> list[str]:
     """Gives the module `layer`, and drops its own arrays, whose names it returns."""
     names = [name + suffix for name in weights.ATTRIBUTES.values() for suffix in ("", "_scale")]
     for name in names:
@@ -176,10 +176,10 @@ def _hold(experts: Any, layer: MoE) -> list[str]:
     return names
 
 
-def _report(layers: list[MoE]) -> None:
+def _report(layers: list[RoutedExperts]) -> None:
     kinds: dict[tuple[str, str], list[int]] = {}
     for layer in layers:
-        projections = layer.experts.projections().values()
+        projections = layer.projections().values()
         formats = " and ".join(dict.fromkeys(w.format for w in projections))
         sizes = kinds.setdefault((formats, str(layer.selection)), [])
         sizes.append(sum(w.nbytes for w in projections))
@@ -211,6 +211,6 @@ def _run_experts(
         )
         if real is not None:
             ids = jnp.where(jax.sharding.reshard(real, jax.P())[:, None], ids, -1)
-        y = experts.jmoe.run_experts(x, ids, shares).reshape(hidden_states.shape)
+        y = experts.jmoe(x, ids, shares).reshape(hidden_states.shape)
     whole = jax.NamedSharding(experts.mesh, jax.P())
     return jax.sharding.reshard(y.astype(experts.dtype), out_sharding or whole)

@@ -18,7 +18,7 @@ from jmoe.checkpoints.settings import Settings
 from jmoe.checkpoints.source import open_source
 from jmoe.formats.spec import FLOAT_DTYPES, Format, parse_format
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
-from jmoe.layers.moe import MoE
+from jmoe.layers.experts import RoutedExperts
 from jmoe.layers.sharding.axes import mesh_axes_of
 from jmoe.layers.sharding.cut import Cut
 
@@ -62,7 +62,7 @@ def shared_floats(block: Block) -> Iterator[tuple[str, np.ndarray]]:
 
 def layer_from_files(
     experts: Any, block: Block, quantize: LayerFormat | None, order: Sequence[int] | None
-) -> MoE:
+) -> RoutedExperts:
     """Reads one matrix at a time, so floats that are to be quantized never fill the device.
 
     `order` gives the checkpoint's expert for each of the server's, which may repeat some.
@@ -84,7 +84,7 @@ def layer_from_files(
     return _ready(_layer(experts, projections))
 
 
-def layer_from_arrays(experts: Any, quantize: LayerFormat | None) -> MoE:
+def layer_from_arrays(experts: Any, quantize: LayerFormat | None) -> RoutedExperts:
     """Takes the float experts that sglang-jax has loaded itself."""
     if experts.wo_scale is not None:
         raise ValueError(
@@ -111,13 +111,12 @@ def _config(experts: Any) -> MoEConfig:
     )
 
 
-def _layer(experts: Any, projections: Mapping[str, Any]) -> MoE:
-    router = np.zeros((experts.hidden_size, experts.num_experts), jnp.bfloat16)  # The stack routes.
-    return MoE.from_weights(_config(experts), router=router, mesh=experts.moe_mesh, **projections)
+def _layer(experts: Any, projections: Mapping[str, Any]) -> RoutedExperts:
+    return RoutedExperts.from_weights(_config(experts), mesh=experts.moe_mesh, **projections)
 
 
-def _ready(layer: MoE) -> MoE:
+def _ready(layer: RoutedExperts) -> RoutedExperts:
     """With float experts repacked too, and all work done, so that what it came from can go."""
-    layer = layer.prepare() if layer.experts.is_float else layer
+    layer = layer.prepare() if layer.is_float else layer
     jax.block_until_ready(nnx.state(layer))
     return layer

@@ -16,8 +16,7 @@ from jmoe.backends.registry import FALLBACK
 from jmoe.export.qmoe import operator
 from jmoe.export.qmoe.graph import Attributes
 from jmoe.export.qmoe.matrices import Matrices, pack_bytes
-from jmoe.layers.config import MoEConfig
-from jmoe.layers.experts import PROJECTIONS
+from jmoe.layers.config import PROJECTIONS, MoEConfig
 from jmoe.layers.moe import MoE
 from jmoe.ops.weights import as_weights
 

@@ -41,9 +41,14 @@ class MeshAxes:
         return target_of(self.mesh.devices.flat[0])
 
     @property
-    def keywords(self) -> dict[str, Any]:
-        """The arguments that stand for these axes."""
-        return {"mesh": self.mesh, "mesh_axes": {role: getattr(self, role) for role in ROLES}}
+    def roles(self) -> AxisMapping:
+        """The argument `mesh_axes` that stands for these axes."""
+        return {role: getattr(self, role) for role in ROLES}
+
+    @property
+    def tokens(self) -> Names:
+        """The axes that split the tokens."""
+        return self.data + self.expert
 
     @property
     def explicit(self) -> Names:
@@ -73,6 +78,14 @@ class MeshAxes:
         # Across processes, `device_put` would gather every process's copy in order to compare them.
         host = jax.device_get(array)
         return jax.make_array_from_callback(host.shape, sharding, lambda part: host[part])
+
+    def check_interpreter(self, target: Target, interpret: bool) -> None:
+        if interpret and target.platform == "cuda" and self.mesh.size > 1:
+            # It trips over the barriers of the other devices, which share its state.
+            raise ValueError(
+                f"{self.describe(tuple(self.mesh.axis_names))}, but JAX's interpreter for GPU "
+                "kernels works on one device only; interpret a layer that has no mesh"
+            )
 
     def in_any_process(self, flag: bool) -> bool:
         """Whether any process of the mesh has a true `flag`. All of them must ask."""

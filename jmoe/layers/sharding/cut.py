@@ -74,13 +74,14 @@ class Cut:
     width: int
 
     @classmethod
-    def of(cls, config: MoEConfig, axes: MeshAxes, *, shared: bool) -> "Cut":
+    def of(cls, config: MoEConfig, axes: MeshAxes, *, shared: bool = False) -> "Cut":
         """A shared expert is cut along its width only. Raises if the mesh cannot work."""
         experts, width, whose = config.num_experts, config.intermediate_size, "intermediate_size"
         if shared:
             assert config.shared_expert
             experts, width = 1, config.shared_expert.intermediate_size
-            axes, whose = dataclasses.replace(axes, expert=()), f"the shared expert's {whose}"
+            axes = dataclasses.replace(axes, data=axes.tokens, expert=())
+            whose = f"the shared expert's {whose}"
         shards, axis = axes.size(axes.tensor), axes.describe(axes.tensor)
         if width % shards:
             raise ValueError(f"{axis}; it should divide {whose}, {width}")

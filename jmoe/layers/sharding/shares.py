@@ -6,7 +6,7 @@ A value held as *shares* has the arrays of every share end to end, so each devic
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,9 @@ from jmoe.formats.spec import Format
 from jmoe.formats.stacking import is_traced
 from jmoe.layers.sharding.cut import Cut
 from jmoe.ops.weights import QuantizedWeights, dequantize, repacked
+
+#: A projection or a bias, as a module holds it.
+Held = QuantizedWeights | jax.Array
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -81,6 +84,24 @@ def shardings(cut: Cut, name: str, value: Any, *, stacked: bool = False) -> Any:
     return for_each_array(cut, name, value, lambda _, *s: cut.axes.sharding(*s), stacked=stacked)
 
 
+def spread(cut: Cut, name: str, value: Held) -> Held:
+    """`value` on the mesh: as it is if it is held in this cut's shares, and otherwise logical."""
+    if isinstance(value, QuantizedWeights):
+        cut.check(name, value.packed.format)
+        held = (value.cut, value.name) if isinstance(value, ShardedWeights) else None
+        value = value if held == (cut, name) else value.portable()
+    return for_each_array(cut, name, value, cut.axes.place)
+
+
+def end_to_end(cut: Cut, layers: Sequence[dict[str, Held]]) -> dict[str, Held]:
+    """The arrays of several layers as shares. Each device joins its own."""
+    layers = [{name: to_shares(cut, name, value) for name, value in one.items()} for one in layers]
+    if not is_abstract(layers):
+        return _end_to_end(cut, layers)
+    shapes = jax.eval_shape(functools.partial(_end_to_end, cut), layers)
+    return jax.tree.map(lambda array: cut.axes.place(array, cut.shares), shapes)
+
+
 def own_share(cut: Cut, name: str, value: Any) -> Any:
     """Inside `shard_map`: this device's share. It is no copy, unless some split is uneven."""
     if isinstance(value, ShardedWeights):
@@ -114,8 +135,10 @@ def requantize(
     format: Format,
     method: str,
     partner: QuantizedWeights | None,
-) -> ShardedWeights:
+) -> QuantizedWeights:
     """Shares of what one device would make of these weights, with no more scratch than it needs."""
+    if whole_format(weights) == format:
+        return weights
     cut.check(name, format)
     if is_abstract(weights):  # A partner changes no shape.
         return _apply(lambda *args: _requantize(*args)[0], cut, name, weights, format, method)
@@ -183,6 +206,15 @@ def _shares(cut: Cut, name: str, selection: Selection | None, value: Any) -> Any
 
     inputs = (shardings(cut, name, value),)
     return cut.axes.on_each(one, inputs, cut.axes.sharding(cut.shares))(value)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _end_to_end(cut: Cut, layers: list[dict[str, Held]]) -> dict[str, Held]:
+    def join(layers: list[dict[str, Held]]) -> dict[str, Held]:
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *layers)
+
+    sharding = cut.axes.sharding(cut.shares)
+    return cut.axes.on_each(join, (sharding,), sharding)(layers)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

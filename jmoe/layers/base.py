@@ -1,0 +1,163 @@
+"""What a layer and a stack of layers have in common: their variables, and changing their form."""
+
+import dataclasses
+from types import EllipsisType
+from typing import Self
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from jmoe.backends.protocol import Target
+from jmoe.backends.selection import BackendChoice, Selection, named_for
+from jmoe.formats.rounding import Rounding
+from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats, shared_config
+from jmoe.layers.experts import RoutedExperts, converted, frozen
+from jmoe.layers.projections import any_quantized
+from jmoe.layers.router import ROUTER_ARRAYS, Router
+from jmoe.layers.sharding.forward import router_stats_on_mesh
+from jmoe.layers.stats import RouterStats, router_stats
+from jmoe.layers.tokens import checked_tokens
+from jmoe.ops import eager
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """Remarks for the selection. They all compare equal, so that they never keep layers apart."""
+
+    lines: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+
+class BaseMoE(nnx.Module):
+    """A router's variables, the routed `experts`, and a `shared` expert or None."""
+
+    def __init__(self, router: Router, experts: RoutedExperts, shared: RoutedExperts | None):
+        for name in ROUTER_ARRAYS:
+            # The selection bias gets no gradient: training moves it by a rule of its own.
+            kind = nnx.Variable if name == "selection_bias" else nnx.Param
+            setattr(self, name, kind(router[name]) if name in router else None)
+        self.experts = experts
+        self.shared = shared
+        self.notes = Notes()
+
+    @property
+    def config(self) -> MoEConfig:
+        """The sizes and features."""
+        return self.experts.config
+
+    @config.setter
+    def config(self, config: MoEConfig) -> None:
+        self.experts.config = config
+        if self.shared:
+            self.shared.config = shared_config(config)
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """What each call rounds the experts to, after `quantize(trainable=True)`."""
+        return self.experts.rounding
+
+    @property
+    def selection(self) -> Selection:
+        """The backend that runs the routed experts, and why no other does."""
+        selection = self.experts.selection
+        notes = (*selection.notes, *self.notes.lines)
+        shared = self.shared.fixed_selection if self.shared else None
+        if shared and shared.backend != selection.backend:
+            reasons = "; ".join(shared.rejected.get(selection.backend, ()))
+            notes += (f"the shared expert runs on {shared.backend}{reasons and ': '}{reasons}",)
+        return dataclasses.replace(selection, notes=notes)
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The mesh that the layer is spread over, if any."""
+        return self.experts.mesh
+
+    def quantize(
+        self,
+        format: LayerFormat,
+        *,
+        method: str = "search",
+        backend: BackendChoice = None,
+        trainable: bool = False,
+    ) -> Self:
+        """A new layer with its experts, a shared one too, in `format`.
+
+        It is prepared as this layer is, or for the attached device if this one is not.
+
+        Args:
+            format: One format, or a mapping with the keys gate, up and down.
+            method: As in `jmoe.quantize`.
+            backend: By default the one last named, if any.
+            trainable: For quantization-aware training. The experts stay float `Param`s, each call
+                rounds them to `format`, and gradients pass straight through the rounding. When
+                they are trained, `prepare` packs those very values.
+        """
+        experts = self.experts.quantize(format, method=method, backend=backend, trainable=trainable)
+        if not self.shared:
+            return self._holding(experts, None)
+        if trainable:
+            shared = self.shared.quantize(format, method=method, trainable=True)
+            return self._holding(experts, shared)
+        shared = converted(self.shared, projection_formats(self.config, format), method)
+        return self._holding(experts, _prepared_like(experts, shared))
+
+    def prepare(
+        self,
+        *,
+        target: str | Target | None = None,
+        backend: BackendChoice = None,
+        interpret: bool = False,
+        activation_format: str | EllipsisType | None = ...,
+    ) -> Self:
+        """A new layer, repacked for the best backend. Float routed experts are frozen by this.
+
+        Experts from `quantize(trainable=True)` are frozen in the format that they were trained in.
+
+        Args:
+            target: The kind of device; by default the attached one, or that of the mesh.
+            backend: A name or an ordered list; by default the one last named, if any.
+            interpret: Whether to run kernels in their interpreter, on the CPU.
+            activation_format: Replaces the config's, if given.
+        """
+        experts = self.experts.prepare(
+            target=target, backend=backend, interpret=interpret, activation_format=activation_format
+        )
+        shared = frozen(self.shared) if self.shared and self.rounding else self.shared
+        return self._holding(experts, shared and _prepared_like(experts, shared))
+
+    def portable(self) -> Self:
+        """A new layer in the portable layout, bit for bit: the one to save. It runs on `xla`."""
+        return self._holding(self.experts.portable(), self.shared and self.shared.portable())
+
+    def _holding(self, experts: RoutedExperts, shared: RoutedExperts | None) -> Self:
+        layer = nnx.clone(self)  # With whatever a subclass adds.
+        layer.experts, layer.shared = experts, shared
+        return layer
+
+
+def router_of(layer: BaseMoE) -> Router:
+    variables = {name: getattr(layer, name) for name in ROUTER_ARRAYS}
+    return {name: v.get_value() for name, v in variables.items() if v is not None}
+
+
+def stats_of(
+    layer: BaseMoE, x: ArrayLike, mask: ArrayLike | None, index: jax.Array | None = None
+) -> RouterStats:
+    """Calls the jitted program for a layer's statistics, or with an `index` for a stack's."""
+    config, router = layer.config, router_of(layer)
+    tokens = checked_tokens(config.hidden_size, x, mask)
+    if cut := layer.experts.cut:
+        eager.limit_programs(router_stats_on_mesh, config, tokens.shape)
+        return router_stats_on_mesh(cut.axes, config, router, tokens, index)
+    if padding := eager.padding_for(router_stats, config, tokens.shape, (router, tokens)):
+        tokens = padding.pad(tokens)._replace(mask=padding.mask(tokens.mask))
+    return router_stats(config, router, tokens, index)
+
+
+def _prepared_like(routed: RoutedExperts, shared: RoutedExperts) -> RoutedExperts:
+    """A shared expert, prepared as the `routed` ones are. One of floats is never repacked."""
+    if not any_quantized(shared.projections()):
+        return shared.portable()
+    done = routed.selection
+    return shared.prepare(target=done.target, backend=named_for(done), interpret=done.interpret)
