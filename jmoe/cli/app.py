@@ -76,9 +76,9 @@ def _continues(option: str, word: str) -> bool:
     """Whether `word` is one more value of `option`, rather than an argument such as MODEL."""
     if option == "--tokens":
         return word.isdecimal()
-    from jmoe.formats.spec import ALIASES, FAMILIES
+    from jmoe.formats.spec import starts_with_family
 
-    return bool(re.fullmatch(rf"({'|'.join([*FAMILIES, *ALIASES])})(-\w+)*", word, re.IGNORECASE))
+    return starts_with_family(word) and bool(re.fullmatch(r"[\w-]+", word))  # And is no path.
 
 
 def _one_line(message: object) -> str:

@@ -142,11 +142,21 @@ def names_scale_type(name: str | Format) -> bool:
     return "scale" in _split(str(name))[1]
 
 
+def starts_with_family(name: str) -> bool:
+    """Whether `name` is meant as a format's, though a suffix may be wrong."""
+    return _words(name)[0] in FAMILIES
+
+
+def _words(name: str) -> list[str]:
+    """The parts between a name's dashes, in their canonical spelling."""
+    return [part for word in name.lower().split("-") for part in ALIASES.get(word, word).split("-")]
+
+
 def _split(name: str) -> tuple[str, dict[str, Any]]:
     """A name's family, and the fields that its suffixes set."""
     if not isinstance(name, str):
         raise TypeError(f"format is {name!r}; it should be a name such as 'int4' or 'nvfp4'")
-    family, *suffixes = "-".join(ALIASES.get(w, w) for w in name.lower().split("-")).split("-")
+    family, *suffixes = _words(name)
     if family not in FAMILIES:
         known = ", ".join([*FAMILIES, *ALIASES])
         raise ValueError(f"format is {name!r}; it should start with one of {known}")

@@ -40,7 +40,8 @@ def frames_to_the_kernel(monkeypatch, call):
 def test_a_layer_reaches_its_kernel_in_nine_frames(monkeypatch):
     layer, x = make_layer(), normal(0, 3, H)
     frames = frames_to_the_kernel(monkeypatch, lambda: layer(x))
-    assert len([frame for frame in frames if not frame.startswith("layers/")]) <= 6, frames
+    assert frames[0].endswith(":__call__")
+    assert len(frames) <= 9, frames
 
 
 def test_grouped_matmul_reaches_its_kernel_in_nine_frames(monkeypatch):
