@@ -5,12 +5,12 @@ differs from run to run here, which no result depends on.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 
 from pallas_kernels.gpu import ptx, schedule
 from pallas_kernels.gpu.encoding import THREADS
@@ -51,10 +51,10 @@ def dispatch(
     warpgroups = min(pl.cdiv(max(experts + 1, pairs // 2), THREADS), 8)
     threads, most = warpgroups * THREADS, schedule.most_tiles(pairs, experts, height)
 
-    def store(ref: Any, index: Register, value: Register) -> None:
+    def store(ref: ir.Value, index: Register, value: Register) -> None:
         ptx.emit("st.global.b32 [$0], $1;", ptx.global_address(ref, (index, 4)), value)
 
-    def for_each_pair(ids: Any, visit: Callable[[Register, Register], Any]) -> None:
+    def for_each_pair(ids: ir.Value, visit: Callable[[Register, Register], object]) -> None:
         batch = min(pl.cdiv(pairs, threads), _BATCH)
         for first in ptx.loop(ptx.thread_in_block(), pairs, batch * threads):
             own = [first + i * threads for i in range(batch)]
@@ -64,7 +64,14 @@ def dispatch(
                 with ptx.when_less(pair, pairs):
                     visit(pair, expert)
 
-    def sort(ids: Any, first: Register, tiles: Any, sources: Any, rows: Any, scratch: Any) -> None:
+    def sort(
+        ids: ir.Value,
+        first: Register,
+        tiles: ir.Value,
+        sources: ir.Value,
+        rows: ir.Value,
+        scratch: ir.Value,
+    ) -> None:
         thread, counters = ptx.thread_in_block(), ptx.shared_address(scratch)
         own, warp_totals = counters + thread * 4, counters + threads * 4
 

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import compat, ptx
 from pallas_kernels.gpu.tiling import Tiling
-from pallas_kernels.gpu.warpgroup import Ref, Warpgroup
+from pallas_kernels.gpu.warpgroup import Ref, Sum, Warpgroup
 
 
 class Hopper(Warpgroup):
@@ -27,7 +27,7 @@ class Hopper(Warpgroup):
                 source, target, barriers.at[slot], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS
             )
 
-    def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
+    def multiply(self, sums: Sequence[Sum], weights: Sequence[jax.Array], x: Ref) -> list[Sum]:
         [accumulator], [fragment] = sums, weights
         # Queueing a product behind the last one keeps four fragments in registers instead of two.
         # Tall accumulators leave no room for that, and rely on the other consumer to fill the gap.
@@ -70,13 +70,13 @@ class Hopper(Warpgroup):
     ) -> tuple[list[jax.Array], jax.Array]:
         """A shorter tile uses the first columns of the same accumulators."""
 
-        def fold(sums: Sequence[Any], rows: int) -> jax.Array:
+        def fold(sums: Sequence[Sum], rows: int) -> jax.Array:
             used = [accumulator.at[:, :rows] for accumulator in sums]
             last = lax.fori_loop(jnp.int32(0), steps, lambda i, at: step(i, used, at)[1], slot)
             plgpu.wgmma_wait(0)
             return last
 
-        def scoped(*sums: Any) -> tuple[list[jax.Array], jax.Array]:
+        def scoped(*sums: Sum) -> tuple[list[jax.Array], jax.Array]:
             last = lax.switch(which, [functools.partial(fold, sums, rows) for rows in heights])
             return [accumulator[...] for accumulator in sums], last
 

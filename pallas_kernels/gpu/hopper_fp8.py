@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxlib.mlir import ir
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.encoding import THREADS
@@ -47,7 +48,7 @@ class HopperFp8(Hopper):
         """Starts to copy `scales[rows, step]`. Of a row's 8 threads, the i-th takes pass i."""
         stride = 4 * scales.shape[1]
 
-        def body(target: Any, scales: Any, rows: list[Register], step: Register) -> None:
+        def body(target: ir.Value, scales: ir.Value, rows: list[Register], step: Register) -> None:
             first, own = ptx.thread() // 8, ptx.thread() % 8
             row: Any = -1
             for i, index in enumerate(rows):
@@ -70,7 +71,11 @@ class HopperFp8(Hopper):
         rows = x.shape[0]
 
         def body(
-            x: Any, total: list[Register], block: Any, row_scales: Any, scale: Register
+            x: ir.Value,
+            total: list[Register],
+            block: ir.Value,
+            row_scales: ir.Value,
+            scale: Register,
         ) -> list[Register]:
             codes = []
             for run in range(4):

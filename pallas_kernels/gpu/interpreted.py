@@ -27,7 +27,7 @@ from pallas_kernels.gpu.encoding import (
     decode,
 )
 from pallas_kernels.gpu.hopper import Hopper
-from pallas_kernels.gpu.warpgroup import SLICE_DEPTH, Ref, Warpgroup
+from pallas_kernels.gpu.warpgroup import SLICE_DEPTH, Ref, Sum, Warpgroup
 
 
 def _widen(words: np.ndarray) -> np.ndarray:
@@ -130,7 +130,7 @@ class Interpreted(Warpgroup):
             functools.partial(decode_half, encoding, half), decoded, block[...]
         )
 
-    def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
+    def multiply(self, sums: Sequence[Sum], weights: Sequence[jax.Array], x: Ref) -> list[Sum]:
         inputs = x[...].astype(jnp.float32).T
         return [s + w.astype(jnp.float32) @ inputs for s, w in zip(sums, weights, strict=True)]
 

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu import compat, ptx
 from pallas_kernels.gpu.encoding import BLOCK_COLUMNS, BLOCK_DEPTH, Encoding
 from pallas_kernels.gpu.tiling import Tiling
-from pallas_kernels.gpu.warpgroup import Ref, Warpgroup, swizzled
+from pallas_kernels.gpu.warpgroup import Ref, Sum, Warpgroup, swizzled
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +51,7 @@ def grouped_matmul(
     x_scales: jax.Array | None = None,
     sources: jax.Array | None,
     n: int,
-    out_dtype: Any,
+    out_dtype: jax.typing.DTypeLike,
     epilogue: Callable[..., jax.Array],
     tiling: Tiling,
     warpgroup: Warpgroup,
@@ -217,8 +217,8 @@ class _Kernel:
         self._for_each_item(compute_item, turn)
 
     def _multiply_decoded(
-        self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Any], slot: jax.Array
-    ) -> tuple[list[Any], jax.Array]:
+        self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Sum], slot: jax.Array
+    ) -> tuple[list[Sum], jax.Array]:
         warpgroup, sums = self.warpgroup, list(sums)
         plgpu.barrier_wait(self.filled.at[slot])
         blocks = [
@@ -245,8 +245,8 @@ class _Kernel:
         return sums, self._advance(slot, self.tiling.turns)
 
     def _multiply_codes(
-        self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Any], slot: jax.Array
-    ) -> tuple[list[Any], jax.Array]:
+        self, item: _Item, first: jax.Array, step: jax.Array, sums: Sequence[Sum], slot: jax.Array
+    ) -> tuple[list[Sum], jax.Array]:
         def scale(operand: Operand, block: jax.Array) -> jax.Array:
             scales = operand.block_scales
             return jnp.float32(1) if scales is None else scales[item.expert, step, block]

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 
 from pallas_kernels.gpu import compat, ptx
 from pallas_kernels.gpu.encoding import THREADS
 from pallas_kernels.gpu.ptx import Register
-from pallas_kernels.gpu.warpgroup import Ref, Warpgroup, swizzled
+from pallas_kernels.gpu.warpgroup import Ref, Sum, Warpgroup, swizzled
 
 _LOAD = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
 _MULTIPLY = (
@@ -34,7 +34,7 @@ class Mma(Warpgroup):
     def _copy(self, source: Ref, target: Ref) -> None:
         size = 4 * math.prod(target.shape)
 
-        def body(source: Any, target: Any) -> None:
+        def body(source: ir.Value, target: ir.Value) -> None:
             piece = ptx.thread()
             addresses = (
                 ptx.shared_address(target) + piece * 16,
@@ -48,10 +48,10 @@ class Mma(Warpgroup):
 
         ptx.inline(body, source, target, writes=[target])
 
-    def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
+    def multiply(self, sums: Sequence[Sum], weights: Sequence[jax.Array], x: Ref) -> list[Sum]:
         rows, count = x.shape[0], len(sums)
 
-        def body(x: Any, *fragments: list[Register]) -> list[list[Register]]:
+        def body(x: ir.Value, *fragments: list[Register]) -> list[list[Register]]:
             sums, weights = list(fragments[:count]), fragments[count:]
             # One load takes 8 rows by 32 inputs: each lane names a 16-byte piece of a row.
             row, piece = ptx.thread() % 8, ptx.thread() % 32 // 8

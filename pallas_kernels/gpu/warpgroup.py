@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.encoding import BLOCK_DEPTH, THREADS, Encoding, decode
@@ -21,10 +22,12 @@ from pallas_kernels.gpu.ptx import Register
 from pallas_kernels.gpu.tiling import Tiling
 
 Ref = Any
+#: The running sum of a tile's products: an array, or on Hopper an accumulator's reference.
+Sum = Any
 SLICE_DEPTH = 64  # Inputs in half a block.
 
 
-def swizzled(dtype: Any) -> tuple[Any, ...]:
+def swizzled(dtype: jax.typing.DTypeLike) -> tuple[Any, ...]:
     """Activations lie in rows of 128 bytes, whose 16-byte pieces are permuted by `row % 8`."""
     tile = (8, 128 // jnp.dtype(dtype).itemsize)
     return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
@@ -55,7 +58,7 @@ class Warpgroup(abc.ABC):
         """Starts these copies. `barriers[slot]` completes once they and the gather have landed."""
 
     @abc.abstractmethod
-    def multiply(self, sums: Sequence[Any], weights: Sequence[jax.Array], x: Ref) -> list[Any]:
+    def multiply(self, sums: Sequence[Sum], weights: Sequence[jax.Array], x: Ref) -> list[Sum]:
         """`sums[i] + weights[i] @ x.T`. Every earlier product has finished when this returns."""
 
     def arrivals(self, copies: int) -> int:
@@ -103,7 +106,9 @@ class Warpgroup(abc.ABC):
         """A tile's rows of `x`: `sources[start:start + count]` or that range, padded with -1."""
         passes = range(0, rows, THREADS // _pieces(x))
 
-        def body(start: Register, count: Register, sources: Any = None) -> list[Register]:
+        def body(
+            start: Register, count: Register, sources: ir.Value | None = None
+        ) -> list[Register]:
             first = ptx.thread() // _pieces(x)
             origin: Any
             if sources is None:
@@ -127,7 +132,7 @@ class Warpgroup(abc.ABC):
         """
         k, size, pieces, slice_bytes = x.shape[1], x.dtype.itemsize, _pieces(x), tile.shape[1] * 128
 
-        def body(tile: Any, x: Any, rows: list[Register], step: Register) -> None:
+        def body(tile: ir.Value, x: ir.Value, rows: list[Register], step: Register) -> None:
             row, piece = ptx.thread() // pieces, ptx.thread() % pieces
             target = ptx.shared_address(tile) + piece // 8 * slice_bytes
             target += row * 128 + (piece ^ row) % 8 * 16
@@ -146,7 +151,7 @@ class Warpgroup(abc.ABC):
     def decode(self, block: Ref, encoding: Encoding, half: int) -> jax.Array:
         """The first or the last 64 inputs of a block in shared memory, as a bfloat16 fragment."""
 
-        def body(block: Any) -> list[Register]:
+        def body(block: ir.Value) -> list[Register]:
             @functools.cache
             def load(start: int, width: int, owners: int) -> list[Register]:
                 owner = ptx.thread() // (THREADS // owners)
@@ -159,7 +164,7 @@ class Warpgroup(abc.ABC):
     def load_columns(self, values: Ref, column: jax.Array, rows: int) -> jax.Array:
         """64 float32 `values` from `column` on, each repeated along a fragment's row."""
 
-        def body(values: Any, column: Register) -> list[Register]:
+        def body(values: ir.Value, column: Register) -> list[Register]:
             address = ptx.global_address(values, (column + ptx.thread() // 4 * 2, 4))
             left, right = ptx.emit("ld.global.v2.b32 {$0, $1}, [$2];", address, results=2)
             return [left, left, right, right] * (rows // 8)
@@ -177,7 +182,11 @@ class Warpgroup(abc.ABC):
         }[size]
 
         def body(
-            out: Any, values: list[Register], start: Register, count: Register, column: Register
+            out: ir.Value,
+            values: list[Register],
+            start: Register,
+            count: Register,
+            column: Register,
         ) -> None:
             first, column = ptx.thread() % 4 * 2, column + ptx.thread() // 4 * 2
             address = ptx.global_address(out, (start + first, n * size), (column, size))

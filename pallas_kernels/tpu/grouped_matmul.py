@@ -33,6 +33,8 @@ from pallas_kernels.tpu.chips import Chip
 from pallas_kernels.tpu.layout import Encoding
 from pallas_kernels.tpu.tiling import SLAB, Tiles, scales_after, vmem_limit
 
+Index = jax.Array | int
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,12 +94,12 @@ def make_schedule(bounds: jax.Array, first_expert: jax.Array, m: int) -> Schedul
 
 
 class _Buffers(NamedTuple):
-    x: Any  # [2, slabs, SLAB, K]
-    out: Any  # [2, slabs, SLAB, columns]
-    x_arrived: Any
-    out_left: Any
-    last_visit: Any  # The slot that it used, and how many slabs it wrote.
-    spread: list[dict[str, Any]]
+    x: jax.Ref  # [2, slabs, SLAB, K]
+    out: jax.Ref  # [2, slabs, SLAB, columns]
+    x_arrived: jax.Ref
+    out_left: jax.Ref
+    last_visit: jax.Ref  # The slot that it used, and how many slabs it wrote.
+    spread: list[dict[str, jax.Ref]]
 
 
 def _slabs(rows: jax.Array) -> jax.Array:
@@ -107,9 +109,9 @@ def _slabs(rows: jax.Array) -> jax.Array:
 
 def _kernel(
     schedule: Schedule,
-    x_hbm: Any,
+    x_hbm: jax.Ref,
     matrices: Sequence[Matrices],
-    out_hbm: Any,
+    out_hbm: jax.Ref,
     buffers: _Buffers,
     *,
     combine: Callable[..., jax.Array],
@@ -126,19 +128,19 @@ def _kernel(
         first = _slabs(row)
         return first, jnp.minimum(_slabs(end + SLAB - 1) - first, tiles.rows[-1] // SLAB)
 
-    def fetch(slot: Any, first: Any, slabs: Any) -> Any:
+    def fetch(slot: Index, first: Index, slabs: Index) -> Any:
         source, buffer = (
             x_hbm.at[pl.ds(first, slabs), :, : buffers.x.shape[-1]],
             buffers.x.at[slot, pl.ds(0, slabs)],
         )
         return pltpu.make_async_copy(source, buffer, buffers.x_arrived.at[slot])
 
-    def write(slot: Any, first: Any, slabs: Any) -> Any:
+    def write(slot: Index, first: Index, slabs: Index) -> Any:
         buffer = buffers.out.at[slot, pl.ds(0, slabs)]
         destination = out_hbm.at[pl.ds(first, slabs), :, columns]
         return pltpu.make_async_copy(buffer, destination, buffers.out_left)
 
-    def product(x: jax.Array, matrix: Matrices, scratch: dict[str, Any]) -> jax.Array:
+    def product(x: jax.Array, matrix: Matrices, scratch: dict[str, jax.Ref]) -> jax.Array:
         after = scales_after(matrix.encoding, x.shape[0], chip)
         result, gain = tile_product.tile_product(
             x, matrix.arrays, scratch, matrix.encoding, chip, scale_after=after
@@ -229,7 +231,7 @@ def grouped_matmul(
             grid=(column_tiles, schedule.count[0]),
             in_specs=[in_hbm, [_block_specs(matrix, tiles) for matrix in matrices]],
             out_specs=in_hbm,
-            scratch_shapes=[buffers],
+            scratch_shapes=[buffers],  # type: ignore[list-item]
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary"),
@@ -257,7 +259,7 @@ def _block_specs(matrix: Matrices, tiles: Tiles) -> Any:
     skipped = matrix.first_column // tiles.columns
 
     def tiled(array: jax.Array, *, by_expert: bool) -> pl.BlockSpec:
-        def index(column: Any, step: Any, schedule: Schedule) -> tuple[Any, ...]:
+        def index(column: jax.Array, step: jax.Array, schedule: Schedule) -> tuple[Index, ...]:
             group = schedule.groups[step]
             place = schedule.first_expert[0] + group if by_expert else group
             return place, *[0] * (array.ndim - 2), column + skipped if skipped else column
@@ -275,7 +277,11 @@ def _block_specs(matrix: Matrices, tiles: Tiles) -> Any:
 
 
 def _cost(
-    m: int, matrices: Sequence[Matrices], schedule: Schedule, out: Any, column_tiles: int
+    m: int,
+    matrices: Sequence[Matrices],
+    schedule: Schedule,
+    out: jax.ShapeDtypeStruct,
+    column_tiles: int,
 ) -> pl.CostEstimate:
     """With every row routed, over as many experts as they can reach."""
     k, n = matrices[0].encoding.padded_k, matrices[0].encoding.padded_n

@@ -27,7 +27,7 @@ def scratch_shapes(encoding: Encoding, columns: int) -> dict[str, Any]:
 def tile_product(
     x: jax.Array,
     refs: dict[str, Any],
-    scratch: dict[str, Any],
+    scratch: dict[str, jax.Ref],
     encoding: Encoding,
     chip: Chip,
     *,
@@ -91,7 +91,7 @@ def _dot(x: jax.Array, weights: jax.Array) -> jax.Array:
     return lax.dot_general(x, weights, dimensions, lax.Precision.DEFAULT, jnp.float32)
 
 
-def _spread(values: jax.Array, scratch: Any, encoding: Encoding, dtype: DTypeLike) -> jax.Array:
+def _spread(values: jax.Array, scratch: jax.Ref, encoding: Encoding, dtype: DTypeLike) -> jax.Array:
     """Repeats each row of float32 `values` over its group: `[K or more, columns]` in `dtype`.
 
     The rows go through memory: a load can repeat one over the sublanes for nothing, while doing so
