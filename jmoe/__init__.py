@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jmoe.checkpoints.load import load_layer as load_layer
     from jmoe.checkpoints.load import load_layers as load_layers
     from jmoe.checkpoints.settings import CheckpointError as CheckpointError
+    from jmoe.formats.rounding import Rounding as Rounding
     from jmoe.formats.spec import Format as Format
     from jmoe.layers.buckets import CompiledLayer as CompiledLayer
     from jmoe.layers.config import MoEConfig as MoEConfig
@@ -51,6 +52,7 @@ else:
             "jmoe.activation": ["Activation"],
             "jmoe.checkpoints.load": ["load_layer", "load_layers"],
             "jmoe.checkpoints.settings": ["CheckpointError"],
+            "jmoe.formats.rounding": ["Rounding"],
             "jmoe.formats.spec": ["Format"],
             "jmoe.layers.buckets": ["CompiledLayer"],
             "jmoe.layers.config": ["MoEConfig", "SharedExpert", "select"],
