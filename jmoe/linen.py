@@ -1,7 +1,7 @@
 """The layer for Flax Linen models: `from jmoe import linen`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 from flax import linen as nn
@@ -51,9 +51,21 @@ class MoE(nn.Module):
                 setattr(self, name, FrozenDict(value))
         super().__post_init__()
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-        """`[..., H]` to `[..., H]`."""
-        return self.layer()(x, mask=mask)
+    @overload
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, return_stats: Literal[False] = False
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, return_stats: Literal[True]
+    ) -> tuple[jax.Array, RouterStats]: ...
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, return_stats: bool = False
+    ) -> jax.Array | tuple[jax.Array, RouterStats]:
+        """`[..., H]` to `[..., H]`, as `jmoe.MoE.__call__`."""
+        return self.layer()(x, mask=mask, return_stats=return_stats)  # type: ignore[call-overload]
 
     def router_stats(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> RouterStats:
         """The tokens per expert, and the load-balancing and z losses."""

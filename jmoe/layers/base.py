@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import EllipsisType
-from typing import Self
+from typing import Any, Self
 
 import jax
 from flax import nnx
@@ -15,10 +15,10 @@ from jmoe.formats.rounding import Rounding
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats, shared_config
 from jmoe.layers.experts import RoutedExperts, converted, frozen
 from jmoe.layers.projections import any_quantized
-from jmoe.layers.router import ROUTER_ARRAYS, Router
-from jmoe.layers.sharding.forward import router_stats_on_mesh
+from jmoe.layers.router import ROUTER_ARRAYS, Router, route_tokens
+from jmoe.layers.sharding.forward import route_on_mesh, router_stats_on_mesh
 from jmoe.layers.stats import RouterStats, router_stats
-from jmoe.layers.tokens import checked_tokens
+from jmoe.layers.tokens import Routes, checked_tokens
 from jmoe.ops import eager
 
 
@@ -141,6 +141,26 @@ def router_of(layer: BaseMoE) -> Router:
     return {name: v.get_value() for name, v in variables.items() if v is not None}
 
 
+def weights_of(
+    router: Router, experts: RoutedExperts, shared: RoutedExperts | None
+) -> dict[str, Any]:
+    """The keywords of `MoE.from_weights` for a layer of these, in the portable layout."""
+    added = shared.portable().arrays() if shared else {}
+    return {**router, **experts.weights(), **{f"shared_{name}": w for name, w in added.items()}}
+
+
+def routes_of(layer: BaseMoE, x: ArrayLike, index: jax.Array | None = None) -> Routes:
+    """Calls the jitted program for a layer's routes, or with an `index` for a stack's."""
+    config, router = layer.config, router_of(layer)
+    tokens = checked_tokens(config.hidden_size, x)
+    if cut := layer.experts.cut:
+        eager.limit_programs(route_on_mesh, config, tokens.shape)
+        return route_on_mesh(cut.axes, config, router, tokens, index)
+    if padding := eager.padding_for(route_tokens, config, tokens.shape, (router, tokens)):
+        return padding.cut(route_tokens(config, router, padding.pad(tokens), index))
+    return route_tokens(config, router, tokens, index)
+
+
 def stats_of(
     layer: BaseMoE, x: ArrayLike, mask: ArrayLike | None, index: jax.Array | None = None
 ) -> RouterStats:
@@ -151,7 +171,7 @@ def stats_of(
         eager.limit_programs(router_stats_on_mesh, config, tokens.shape)
         return router_stats_on_mesh(cut.axes, config, router, tokens, index)
     if padding := eager.padding_for(router_stats, config, tokens.shape, (router, tokens)):
-        tokens = padding.pad(tokens)._replace(mask=padding.mask(tokens.mask))
+        tokens = tokens.padded(padding)
     return router_stats(config, router, tokens, index)
 
 

@@ -30,7 +30,7 @@ from jmoe.formats.spec import FAMILIES, Format
 from jmoe.layers import projections
 from jmoe.layers.arrays import Weights, checked_arrays, expert_axes, random_arrays
 from jmoe.layers.config import BIASES, PROJECTIONS, LayerFormat, MoEConfig, projection_formats
-from jmoe.layers.forward import forward
+from jmoe.layers.forward import forward, forward_with_stats
 from jmoe.layers.projections import Projections, any_quantized, as_experts, projections_of
 from jmoe.layers.router import Router
 from jmoe.layers.sharding import shares
@@ -38,6 +38,7 @@ from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.forward import forward_on_mesh
 from jmoe.layers.sharding.shares import Held
+from jmoe.layers.stats import RouterStats
 from jmoe.layers.tokens import Tokens, checked_tokens
 from jmoe.ops import eager
 from jmoe.ops.first_use import choose_checked
@@ -305,7 +306,8 @@ def program_for(
     shared: RoutedExperts | None,
     tokens: Tokens,
     index: jax.Array | None = None,
-) -> Callable[[], jax.Array]:
+    return_stats: bool = False,
+) -> Callable[[], Any]:
     """The jitted program of a layer, or of the layer `index` of a stack, with its arguments bound.
 
     The caller calls it, so that this function is in no traceback or profile of a kernel.
@@ -315,14 +317,22 @@ def program_for(
     runners = [one._runner(is_shared=one is not modules[0]) for one in modules]
     if routed.cut:
         eager.limit_programs(forward_on_mesh, config, tokens.shape)
-        return functools.partial(forward_on_mesh, router, modules, runners, tokens, index)
+        return functools.partial(
+            forward_on_mesh, router, modules, runners, tokens, index, return_stats
+        )
     experts = [as_experts(one.config, one.arrays(), one._count()) for one in modules]
     layer = config, router, (runners[0], experts[0]), shared and (runners[1], experts[1])
     owner = config, runners[0], experts[0].up.format, not router, not tokens.routes, index is None
-    if padding := eager.padding_for(forward, owner, tokens.shape, (layer, tokens)):
-        padded = padding.pad(tokens)._replace(mask=padding.mask(tokens.mask))
-        return lambda: padding.cut(forward(*layer, padded, index))
-    return functools.partial(forward, *layer, tokens, index)
+    program = forward_with_stats if return_stats else forward
+    padding = eager.padding_for(program, owner, tokens.shape, (layer, tokens))
+    if padding is None:
+        return functools.partial(program, *layer, tokens, index)
+
+    def padded() -> jax.Array | tuple[jax.Array, RouterStats]:
+        result = program(*layer, tokens.padded(padding), index)
+        return (padding.cut(result[0]), result[1]) if return_stats else padding.cut(result)
+
+    return padded
 
 
 def ready(experts: AnyExperts, backend: BackendChoice) -> AnyExperts:
@@ -359,6 +369,18 @@ def joined(layers: Sequence[RoutedExperts]) -> RoutedExperts:
     new = first._holding(projections.end_to_end([one.arrays() for one in layers], first.cut))
     new.stacked, new.pinned, new.rounding = True, first.pinned, first.rounding
     return new
+
+
+def one_layer(experts: RoutedExperts, index: jax.Array) -> RoutedExperts:
+    """A copy of one layer's experts, out of those that `joined` made."""
+    first = index * experts._count()
+    if cut := experts.cut:
+        arrays = {n: shares.one_layer(cut, n, v, first) for n, v in experts.arrays().items()}
+    else:
+        arrays = shares.some_experts(experts.arrays(), first, experts._count())
+    new = nnx.clone(experts)
+    new.stacked = False
+    return new._holding(arrays)
 
 
 def _variable(value: Held) -> nnx.Variable:

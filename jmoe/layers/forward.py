@@ -1,6 +1,7 @@
 """The layer's computation on one device: route, run the experts, add the shared expert."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -14,6 +15,7 @@ from jmoe.backends.registry import NATIVE
 from jmoe.formats.packed import PackedWeights
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.router import Router, choose_experts, clamped_index, router_at
+from jmoe.layers.stats import RouterStats, from_sums, route_and_sum
 from jmoe.layers.tokens import Tokens
 from jmoe.ops.batching import chunked
 from jmoe.ops.runner import Runner, clean_routes, run_experts
@@ -65,6 +67,22 @@ def run_layer(
 
 
 forward = jax.jit(run_layer, static_argnames="config")
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def forward_with_stats(
+    config: MoEConfig,
+    router: Router,
+    routed: Runnable,
+    shared: Runnable | None,
+    tokens: Tokens,
+    index: jax.Array | None,
+) -> tuple[jax.Array, RouterStats]:
+    """As `forward`. The router runs once, over the whole batch, for both results."""
+    rows = tokens.flattened()
+    routes, sums = route_and_sum(config, router_at(router, index), rows)
+    y = run_layer(config, router, routed, shared, rows._replace(routes=routes), index)
+    return y.reshape(tokens.x.shape), from_sums(sums)
 
 
 def _at(runnable: Runnable, index: jax.Array | None) -> Runnable:

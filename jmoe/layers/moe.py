@@ -1,7 +1,7 @@
 """The Mixture-of-Experts layer."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast, overload
 
 import jax
 from flax import nnx
@@ -17,21 +17,17 @@ from jmoe.layers.arrays import (
     checked_arrays,
     random_arrays,
 )
-from jmoe.layers.base import BaseMoE, Notes, router_of, stats_of
+from jmoe.layers.base import BaseMoE, Notes, router_of, routes_of, stats_of, weights_of
 from jmoe.layers.buckets import CompiledLayer
 from jmoe.layers.config import BIASES, PROJECTIONS, MoEConfig, shared_config
 from jmoe.layers.experts import RoutedExperts, program_for, ready
 from jmoe.layers.projections import any_quantized
-from jmoe.layers.router import ROUTER_ARRAYS, Router, choose_experts
+from jmoe.layers.router import ROUTER_ARRAYS, Router
 from jmoe.layers.sharding import shares
 from jmoe.layers.sharding.axes import AxisMapping, mesh_axes_of
 from jmoe.layers.sharding.cut import Cut
-from jmoe.layers.sharding.forward import route_on_mesh
 from jmoe.layers.stats import RouterStats
 from jmoe.layers.tokens import checked_tokens
-from jmoe.ops import eager
-
-_choose_experts = jax.jit(choose_experts, static_argnames="config")
 
 
 class MoE(BaseMoE):
@@ -133,23 +129,33 @@ class MoE(BaseMoE):
             layer.shared = ready(shared, backend if any_quantized(shared.projections()) else None)
         return layer
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    @overload
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, return_stats: Literal[False] = False
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, return_stats: Literal[True]
+    ) -> tuple[jax.Array, RouterStats]: ...
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, return_stats: bool = False
+    ) -> jax.Array | tuple[jax.Array, RouterStats]:
         """`[..., H]` to `[..., H]`, in `x`'s dtype.
 
-        Where the `[...]` `mask` is false, a token is padding: it uses no expert, and gives zeros.
+        Args:
+            x: The tokens, already normalized.
+            mask: `[...]`, false for padding, which uses no expert and gives zeros.
+            return_stats: Whether to return `(y, RouterStats)`. The router runs once for both.
         """
         tokens = checked_tokens(self.config.hidden_size, x, mask)
-        return program_for(router_of(self), self.experts, self.shared, tokens)()
+        stats = return_stats is not False and _checks.flag("return_stats", return_stats)
+        return program_for(router_of(self), self.experts, self.shared, tokens, None, stats)()
 
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
-        """The `[T, k]` expert ids and float32 weights of `[T, H]` tokens."""
-        config, router, x = self.config, router_of(self), self._tokens(x)
-        if cut := self.experts.cut:
-            eager.limit_programs(route_on_mesh, config, x.shape)
-            return route_on_mesh(cut.axes, config, router, x)
-        if padding := eager.padding_for(_choose_experts, config, x.shape[:1], (router, x)):
-            return padding.cut(_choose_experts(config, router, padding.pad(x)))
-        return _choose_experts(config, router, x)
+        """The `[..., k]` expert ids and float32 weights of `[..., H]` tokens."""
+        return routes_of(self, x)
 
     def router_stats(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> RouterStats:
         """The tokens per expert, and the load-balancing and z losses, of `layer(x, mask=mask)`."""
@@ -182,19 +188,11 @@ class MoE(BaseMoE):
             dtype: That of the tokens; by default the config's.
             stats: Whether a call also returns its `RouterStats`.
         """
-        stats = _checks.flag("stats", stats)
-        return CompiledLayer(self, buckets, self.config.dtype if dtype is None else dtype, stats)
+        return CompiledLayer(self, buckets, dtype, stats)
 
     def weights(self) -> dict[str, Any]:
         """The keywords that `from_weights` would make this layer from, in the portable layout."""
-        shared = self.shared.portable().arrays() if self.shared else {}
-        shared = {f"shared_{name}": value for name, value in shared.items()}
-        return {**router_of(self), **self.experts.weights(), **shared}
-
-    def _tokens(self, x: ArrayLike) -> jax.Array:
-        x = _checks.float_array("x", x, batch=True)
-        _checks.check_shape("x", x.shape, tokens=None, hidden_size=self.config.hidden_size)
-        return x
+        return weights_of(router_of(self), self.experts, self.shared)
 
 
 def abstract_layer(build: Callable[..., MoE], *shapes: object) -> MoE:

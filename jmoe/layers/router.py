@@ -1,11 +1,13 @@
 """The router's arrays, and the way from tokens to their experts."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from jmoe import _checks
 from jmoe.layers.config import MoEConfig
-from jmoe.layers.tokens import Routes
+from jmoe.layers.tokens import Routes, Tokens
 from jmoe.ops.runner import clip_to_int32
 from jmoe.routing import route, router_logits
 
@@ -38,3 +40,12 @@ def logits_of(router: Router, x: jax.Array) -> jax.Array:
 def choose_experts(config: MoEConfig, router: Router, x: jax.Array) -> Routes:
     """`[T, H]` to `[T, k]` ids and weights."""
     return route(logits_of(router, x), config.routing, config.top_k, router.get("selection_bias"))
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def route_tokens(
+    config: MoEConfig, router: Router, tokens: Tokens, index: jax.Array | None
+) -> Routes:
+    """`[..., H]` to `[..., k]` ids and weights, in layer `index` if any."""
+    ids, weights = choose_experts(config, router_at(router, index), tokens.flattened().x)
+    return ids.reshape(*tokens.shape, config.top_k), weights.reshape(*tokens.shape, config.top_k)

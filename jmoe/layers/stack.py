@@ -2,18 +2,21 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
 from jmoe.backends.registry import FALLBACK, NATIVE
-from jmoe.layers.base import BaseMoE, Notes, router_of, stats_of
-from jmoe.layers.experts import joined, program_for
+from jmoe.layers.base import BaseMoE, Notes, router_of, routes_of, stats_of, weights_of
+from jmoe.layers.buckets import CompiledLayer
+from jmoe.layers.experts import joined, one_layer, program_for
 from jmoe.layers.moe import MoE
+from jmoe.layers.router import clamped_index, router_at
 from jmoe.layers.stats import RouterStats
-from jmoe.layers.tokens import checked_tokens
+from jmoe.layers.tokens import check_layer_index, checked_tokens
 
 
 class MoEStack(BaseMoE):
@@ -38,12 +41,42 @@ class MoEStack(BaseMoE):
         """How many layers it holds."""
         return len(router_of(self)["router"])
 
+    @overload
     def __call__(
-        self, x: ArrayLike, layer_index: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> jax.Array:
-        """`[..., H]` to `[..., H]`, through one layer."""
+        self,
+        x: ArrayLike,
+        layer_index: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        return_stats: Literal[False] = False,
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        layer_index: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        return_stats: Literal[True],
+    ) -> tuple[jax.Array, RouterStats]: ...
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        layer_index: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        return_stats: bool = False,
+    ) -> jax.Array | tuple[jax.Array, RouterStats]:
+        """`[..., H]` to `[..., H]` through one layer, as `MoE.__call__`."""
         index, tokens = self._index(layer_index), checked_tokens(self.config.hidden_size, x, mask)
-        return program_for(router_of(self), self.experts, self.shared, tokens, index)()
+        stats = return_stats is not False and _checks.flag("return_stats", return_stats)
+        return program_for(router_of(self), self.experts, self.shared, tokens, index, stats)()
+
+    def route(self, x: ArrayLike, layer_index: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """As `MoE.route`, for one layer."""
+        return routes_of(self, x, self._index(layer_index))
 
     def router_stats(
         self, x: ArrayLike, layer_index: ArrayLike, *, mask: ArrayLike | None = None
@@ -65,13 +98,27 @@ class MoEStack(BaseMoE):
         tokens = checked_tokens(self.config.hidden_size, x, mask, (expert_ids, expert_weights))
         return program_for(router_of(self), self.experts, self.shared, tokens, index)()
 
+    def compile(
+        self, buckets: Iterable[int], *, dtype: DTypeLike | None = None, stats: bool = False
+    ) -> CompiledLayer:
+        """As `MoE.compile`. One program for each bucket serves all layers: `run(x, layer_index)`."""
+        return CompiledLayer(self, buckets, dtype, stats, self.num_layers)
+
+    def weights(self, layer_index: ArrayLike) -> dict[str, Any]:
+        """A copy of one layer's weights, as `MoE.weights` gives them."""
+        index = clamped_index(router_of(self), self._index(layer_index))
+        assert index is not None
+        experts, shared = (
+            one_layer(self.experts, index),
+            self.shared and one_layer(self.shared, index),
+        )
+        return weights_of(router_at(router_of(self), index), experts, shared)
+
     def _index(self, layer_index: ArrayLike) -> jax.Array:
         index = _checks.integer_array("layer_index", layer_index)
         _checks.check_shape("layer_index", index.shape)
-        if not isinstance(layer_index, jax.Array) and not 0 <= layer_index < self.num_layers:  # type: ignore[operator]
-            raise IndexError(
-                f"layer_index is {layer_index}; it should be from 0 to {self.num_layers - 1}"
-            )
+        if not isinstance(layer_index, jax.Array):
+            check_layer_index(layer_index, self.num_layers)
         return index
 
 

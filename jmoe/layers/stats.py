@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jmoe import _checks
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.router import Router, logits_of, router_at
-from jmoe.layers.tokens import Tokens
+from jmoe.layers.tokens import Routes, Tokens
 from jmoe.ops import eager
 from jmoe.ops.runner import clip_to_int32
 from jmoe.routing import route
@@ -58,17 +58,17 @@ def router_stats(
     config: MoEConfig, router: Router, tokens: Tokens, index: jax.Array | None
 ) -> RouterStats:
     """Of `[..., H]` tokens, in layer `index` if any."""
-    return from_sums(router_sums(config, router_at(router, index), tokens.flattened()))
+    return from_sums(route_and_sum(config, router_at(router, index), tokens.flattened())[1])
 
 
-def router_sums(config: MoEConfig, router: Router, tokens: Tokens) -> Sums:
-    """Over those of the `[T, H]` tokens that are no padding."""
+def route_and_sum(config: MoEConfig, router: Router, tokens: Tokens) -> tuple[Routes, Sums]:
+    """The routes of `[T, H]` tokens, and the sums over those that are no padding."""
     logits = logits_of(router, tokens.unless_padding(tokens.x, 0))
-    ids, _ = route(logits, config.routing, config.top_k, router.get("selection_bias"))
-    ids = clip_to_int32(ids, -1, config.num_experts)  # A routing function's may be of any type.
+    routes = route(logits, config.routing, config.top_k, router.get("selection_bias"))
+    ids = clip_to_int32(routes[0], -1, config.num_experts)  # A routing function's are of any type.
     # Sigmoid scores are divided by their sum, in logarithms since all of them may underflow.
     scores = jax.nn.log_sigmoid(logits) if config.routing.score == "sigmoid" else logits
-    return (
+    return routes, (
         tokens.unless_padding(jnp.ones_like(ids[:, :1]), 0).sum(dtype=jnp.int32),
         _count(tokens.unless_padding(ids, -1), config.num_experts),
         tokens.unless_padding(jax.nn.softmax(scores), 0).sum(axis=0),

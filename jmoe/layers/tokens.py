@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jmoe import _checks
+from jmoe.ops.eager import Padding
 
 #: Each token's expert ids and their weights, both `[..., k]`.
 Routes = tuple[jax.Array, jax.Array]
@@ -37,6 +38,10 @@ class Tokens(NamedTuple):
         count, axes = math.prod(self.shape), len(self.shape)
         return jax.tree.map(lambda array: array.reshape(count, *array.shape[axes:]), self)
 
+    def padded(self, padding: Padding) -> "Tokens":
+        """Flattened and padded on the host, with a mask that leaves out the new rows."""
+        return padding.pad(self)._replace(mask=padding.mask(self.mask))
+
     def unless_padding(self, array: jax.Array, other: int) -> jax.Array:
         """`[..., n]` values, with `other` in place of those of padding."""
         return array if self.mask is None else jnp.where(self.mask[..., None], array, other)
@@ -50,10 +55,7 @@ def checked_tokens(
 ) -> Tokens:
     """A call's arguments as arrays; it raises unless their types and shapes fit."""
     x = _checks.float_array("x", x, batch=True)
-    if x.shape[-1:] != (hidden_size,):
-        raise ValueError(
-            f"x has shape {list(x.shape)}; it should be [..., hidden_size={hidden_size}]"
-        )
+    check_width(x.shape, hidden_size)
     if mask is not None:
         mask = _checks.any_array("mask", mask, batch=True)
         check_mask(mask, x.shape)
@@ -66,6 +68,19 @@ def checked_tokens(
     _checks.check_shape("expert_ids", ids.shape, **axes, k=None)
     _checks.check_shape("expert_weights", weights.shape, **axes, k=ids.shape[-1])
     return Tokens(x, mask, (ids, weights))
+
+
+def check_layer_index(index: ArrayLike, num_layers: int) -> None:
+    """For an index whose value the host knows."""
+    if not 0 <= index < num_layers:  # type: ignore[operator]
+        raise IndexError(f"layer_index is {index}; it should be from 0 to {num_layers - 1}")
+
+
+def check_width(shape: tuple[int, ...], hidden_size: int) -> None:
+    if shape[-1:] != (hidden_size,):
+        raise ValueError(
+            f"x has shape {list(shape)}; it should be [..., hidden_size={hidden_size}]"
+        )
 
 
 def check_mask(mask: jax.Array | np.ndarray, shape: tuple[int, ...]) -> None:

@@ -12,12 +12,12 @@ from jmoe.backends.protocol import Experts
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.forward import run_layer
 from jmoe.layers.projections import as_experts
-from jmoe.layers.router import Router, choose_experts, router_at
+from jmoe.layers.router import Router, route_tokens, router_at
 from jmoe.layers.sharding import exchange, shares
 from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.shares import Held
-from jmoe.layers.stats import RouterStats, Sums, from_sums, router_sums
+from jmoe.layers.stats import RouterStats, Sums, from_sums, route_and_sum
 from jmoe.layers.tokens import Routes, Tokens
 from jmoe.ops.runner import Runner, clean_routes, run_experts
 
@@ -27,36 +27,46 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="return_stats")
 def forward_on_mesh(
     router: Router,
     modules: "list[RoutedExperts]",
     runners: list[Runner],
     tokens: Tokens,
     index: jax.Array | None,
-) -> jax.Array:
-    """As `forward`. `modules` are the routed experts and any shared one, with a runner each."""
+    return_stats: bool,
+) -> jax.Array | tuple[jax.Array, RouterStats]:
+    """As `forward`, or as `forward_with_stats`.
+
+    `modules` are the routed experts and then any shared one, and each has one of the `runners`.
+    """
     config, cut, x = modules[0].config, _cut(modules[0]), tokens.x
     axes, count = cut.axes, math.prod(tokens.shape)
     if count == 0:
-        return jnp.zeros_like(x)
+        y = jnp.zeros_like(x)
+        return (y, router_stats_on_mesh(axes, config, router, tokens, index)) if return_stats else y
 
     def on_device(
         tokens: Tokens, router: Router, arrays: list[dict[str, Held]], index: jax.Array | None
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, Sums | None]:
+        tokens, sums = _masked(axes, tokens, count), None
+        if return_stats:
+            routes, sums = route_and_sum(config, router_at(router, index), tokens)
+            tokens = tokens._replace(routes=routes)
         routed, *shared = zip(runners, map(_own_experts, modules, arrays), strict=True)
         y = run_layer(
             config,
             router,
             routed,
             shared[0] if shared else None,
-            _masked(axes, tokens, count),
+            tokens,
             index,
             out_dtype=jnp.float32 if axes.tensor else x.dtype,
             run_routed=functools.partial(_run_experts, cut) if axes.expert else run_experts,
             batches=axes.size(axes.expert),
         )
-        return (jax.lax.psum(y, axes.tensor) if axes.tensor else y).astype(x.dtype)
+        y = jax.lax.psum(y, axes.tensor) if axes.tensor else y
+        return y.astype(x.dtype), jax.tree.map(lambda total: total[None], sums)
 
     def each_array(function: Callable[..., object]) -> list[dict[str, object]]:
         return [
@@ -69,19 +79,24 @@ def forward_on_mesh(
 
     whole = axes.sharding()
     shardings = (whole, each_array(lambda _, *split: axes.sharding(*split)), whole)
-    y = _over_tokens(axes, on_device, tokens, shardings, router, each_array(axes.place), index)
-    return _shaped_like(axes, y, x, x.shape)
+    arrays = each_array(axes.place)
+    y, sums = _over_tokens(axes, on_device, tokens, shardings, router, arrays, index)
+    y = _shaped_like(axes, y, x, x.shape)
+    return y if sums is None else (y, _stats(sums))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def route_on_mesh(axes: MeshAxes, config: MoEConfig, router: Router, x: jax.Array) -> Routes:
-    """As `choose_experts`."""
+def route_on_mesh(
+    axes: MeshAxes, config: MoEConfig, router: Router, tokens: Tokens, index: jax.Array | None
+) -> Routes:
+    """As `route_tokens`."""
 
-    def on_device(tokens: Tokens, router: Router) -> Routes:
-        return choose_experts(config, router, tokens.x)
+    def on_device(tokens: Tokens, router: Router, index: jax.Array | None) -> Routes:
+        return route_tokens(config, router, tokens, index)
 
-    routes = _over_tokens(axes, on_device, Tokens(x), (axes.sharding(),), router)
-    return jax.tree.map(lambda a: _shaped_like(axes, a, x, (len(x), config.top_k)), routes)
+    routes = _over_tokens(axes, on_device, tokens, (axes.sharding(),) * 2, router, index)
+    shape = (*tokens.shape, config.top_k)
+    return jax.tree.map(lambda array: _shaped_like(axes, array, tokens.x, shape), routes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -94,10 +109,14 @@ def router_stats_on_mesh(
         tokens = Tokens(jnp.zeros((1, config.hidden_size), tokens.x.dtype))
 
     def on_device(tokens: Tokens, router: Router, index: jax.Array | None) -> Sums:
-        sums = router_sums(config, router_at(router, index), _masked(axes, tokens, count))
+        _, sums = route_and_sum(config, router_at(router, index), _masked(axes, tokens, count))
         return jax.tree.map(lambda total: total[None], sums)
 
-    sums = _over_tokens(axes, on_device, tokens, (axes.sharding(),) * 2, router, index)
+    return _stats(_over_tokens(axes, on_device, tokens, (axes.sharding(),) * 2, router, index))
+
+
+def _stats(sums: Sums) -> RouterStats:
+    """From sums that have a first axis of devices."""
     return from_sums(jax.tree.map(lambda each: each.sum(axis=0, dtype=each.dtype), sums))
 
 

@@ -7,7 +7,7 @@ A value held as *shares* has the arrays of every share end to end, so each devic
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jmoe.ops.weights import QuantizedWeights, dequantize, repacked
 
 #: A projection or a bias, as a module holds it.
 Held = QuantizedWeights | jax.Array
+Tree = TypeVar("Tree")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -100,6 +101,33 @@ def end_to_end(cut: Cut, layers: Sequence[dict[str, Held]]) -> dict[str, Held]:
         return _end_to_end(cut, layers)
     shapes = jax.eval_shape(functools.partial(_end_to_end, cut), layers)
     return jax.tree.map(lambda array: cut.axes.place(array, cut.shares), shapes)
+
+
+def some_experts(tree: Tree, first: jax.Array, count: int) -> Tree:
+    """`count` of the experts in each array, from `first` on."""
+    return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, first, count), tree)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def one_layer(cut: Cut, name: str, value: Held, first: jax.Array) -> Held:
+    """Undoes `end_to_end` for the layer that starts at `first` on each device.
+
+    Packed weights stay in shares, and floats become logical again.
+    """
+    is_packed, held = isinstance(value, QuantizedWeights), cut.axes.sharding(cut.shares)
+
+    def one(value: Held, first: jax.Array) -> Held:
+        own = some_experts(value, first, cut.own_experts)
+        if isinstance(own, QuantizedWeights):
+            return own
+        if name == "down_bias" and cut.axes.tensor:  # See `own_share`.
+            own = jax.lax.psum(own, cut.axes.tensor)
+        for take in cut.takes(name):
+            own = own if take.is_even else take.whole(own)
+        return own
+
+    output = held if is_packed else cut.axes.sharding(*cut.split(name))
+    return cut.axes.on_each(one, (held, cut.axes.sharding()), output)(value, first)
 
 
 def own_share(cut: Cut, name: str, value: Any) -> Any:
