@@ -4,15 +4,18 @@ import dataclasses
 from typing import Any, Literal, overload
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx, serialization
 from flax.core import FrozenDict
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
 from jmoe.layers import moe
+from jmoe.layers.arrays import Weights, array_axes
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
+from jmoe.layers.initializing import partition_of
 from jmoe.layers.sharding.axes import AxisMapping
 from jmoe.layers.sharding.shares import ShardedWeights
 from jmoe.layers.stats import RouterStats
@@ -34,6 +37,8 @@ class MoE(nn.Module):
         trainable: Likewise: the variables are floats, and each call rounds them to `format`.
         mesh: As in `MoE.from_weights`.
         mesh_axes: Likewise.
+        param_dtype: The type of the floats that `init` draws.
+        kernel_init: As in `jmoe.MoE`. With `nn.with_partitioning`, the float matrices are boxed.
     """
 
     config: MoEConfig
@@ -43,6 +48,8 @@ class MoE(nn.Module):
     trainable: bool = False
     mesh: Mesh | None = None
     mesh_axes: AxisMapping | None = None
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: nn.initializers.Initializer | None = None
 
     def __post_init__(self) -> None:
         _checks.flag("trainable", self.trainable)
@@ -81,16 +88,36 @@ class MoE(nn.Module):
                 f"the variables at {self.path} hold no experts; pass the collection 'frozen' "
                 "beside 'params'"
             )
+        held = {name: _unboxed(value) for name, value in held.items()}
         layer = moe.MoE(self.config, weights=held, mesh=self.mesh, mesh_axes=self.mesh_axes)
         return self._in_format(layer)
 
     def _initialize(self) -> None:
         rngs = nnx.Rngs(params=self.make_rng("params"))
-        layer = moe.MoE(self.config, rngs=rngs, mesh=self.mesh, mesh_axes=self.mesh_axes)
+        init, boxes = self.kernel_init, []
+
+        def plain_init(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+            assert init
+            if isinstance(drawn := init(key, shape, dtype), nn.Partitioned):
+                boxes.append(drawn.replace_boxed(None))
+                return drawn.value
+            return drawn
+
+        layer = moe.MoE(
+            self.config,
+            rngs=rngs,
+            param_dtype=self.param_dtype,
+            kernel_init=plain_init if callable(init) else init,
+            mesh=self.mesh,
+            mesh_axes=self.mesh_axes,
+        )
         if self.format is not None and not self.trainable:
             layer = layer.quantize(self.format, method=self.method)
         for collection, arrays in variables(layer).items():
             for name, value in arrays.items():
+                if boxes and collection == "params" and not name.endswith("bias"):
+                    names = partition_of(name, list(array_axes(layer.config)[name]), boxes[0].names)
+                    value = boxes[0].replace(value=value, names=names)
                 self.put_variable(collection, name, value)
 
     def _in_format(self, layer: moe.MoE) -> moe.MoE:
@@ -114,6 +141,10 @@ def variables(layer: moe.MoE) -> dict[str, dict[str, Any]]:
         name = "_".join(map(str, path)).removeprefix("experts_")
         collections.setdefault(collection, {})[name] = variable.get_value()
     return collections
+
+
+def _unboxed(value: Weights | nn.meta.AxisMetadata) -> Weights:
+    return value.unbox() if isinstance(value, nn.meta.AxisMetadata) else value
 
 
 def _to_state(weights: QuantizedWeights) -> dict[str, Any]:

@@ -1,7 +1,6 @@
-"""The named arrays that make up a layer: which a config needs, checking them, and drawing them."""
+"""The named arrays that make up a layer: which of them a config needs, and checking them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -22,7 +21,6 @@ from jmoe.layers.config import (
 )
 from jmoe.layers.router import ROUTER_ARRAYS, Router
 from jmoe.layers.sharding.axes import MeshAxes
-from jmoe.layers.sharding.cut import Cut
 from jmoe.layers.sharding.shares import Held, ShardedWeights
 from jmoe.ops.weights import QuantizedWeights, as_weights
 
@@ -57,50 +55,6 @@ def array_axes(config: MoEConfig) -> ArrayAxes:
         if config.shared_expert.output_gate:
             axes["shared_output_gate"] = hidden
     return axes
-
-
-def random_arrays(
-    config: MoEConfig,
-    axes_of: AxesOf,
-    axes: MeshAxes | None,
-    rngs: nnx.Rngs | None,
-    weights: object,
-) -> dict[str, jax.Array]:
-    """Float32 matrices of variance 1 / inputs, and zero biases, whatever the mesh."""
-    _checks.check_type("config", config, MoEConfig)
-    _checks.check_type("rngs", rngs, nnx.Rngs)
-    if weights is not None:
-        raise ValueError("rngs and weights are both given; one of them should be None")
-    assert rngs is not None
-
-    def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
-        if name.endswith("bias"):
-            return jnp.zeros(shape, jnp.float32)
-        cut = Cut.of(config, axes) if axes and name in PROJECTIONS else None
-        return _normal(rngs.params(), shape, cut, name if cut else "")
-
-    return {name: draw(name, tuple(sizes.values())) for name, sizes in axes_of(config).items()}
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _normal(key: jax.Array, shape: tuple[int, ...], cut: Cut | None, name: str) -> jax.Array:
-    """With a `cut`, each device draws only its part of the projection `name`."""
-
-    def matrix(key: jax.Array) -> jax.Array:
-        values = jax.random.normal(key, shape[-2:], jnp.float32) * shape[-2:][0] ** -0.5
-        for take in cut.width_takes(name) if cut else ():
-            values = take.own_part(values[None])[0]
-        return values
-
-    if len(shape) < 3:
-        return matrix(key)
-    # Drawing a whole stack at once would take several times its size.
-    draw, keys = functools.partial(jax.lax.map, matrix), jax.random.split(key, shape[0])
-    if cut is None:
-        return draw(keys)
-    axes, split = cut.axes, cut.split(name)
-    keys = axes.place(keys, *split[:1])
-    return axes.on_each(draw, axes.sharding(*split[:1]), axes.sharding(*split))(keys)
 
 
 def checked_arrays(

@@ -8,9 +8,10 @@ from types import EllipsisType
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe import _checks
 from jmoe.backends import registry
@@ -28,9 +29,10 @@ from jmoe.backends.targets import attached_target, parse_target
 from jmoe.formats.rounding import Rounding
 from jmoe.formats.spec import FAMILIES, Format
 from jmoe.layers import projections
-from jmoe.layers.arrays import Weights, checked_arrays, expert_axes, random_arrays
+from jmoe.layers.arrays import Weights, checked_arrays, expert_axes
 from jmoe.layers.config import BIASES, PROJECTIONS, LayerFormat, MoEConfig, projection_formats
 from jmoe.layers.forward import forward, forward_with_stats
+from jmoe.layers.initializing import Initializer, annotate, random_arrays
 from jmoe.layers.projections import Projections, any_quantized, as_experts, projections_of
 from jmoe.layers.router import Router
 from jmoe.layers.sharding import shares
@@ -63,7 +65,9 @@ class RoutedExperts(nnx.Module):
     Args:
         config: Its fields for the router and for a shared expert play no part.
         rngs: Draws trainable weights.
-        weights: In place of `rngs`, the keywords of `from_weights`, held as they are.
+        param_dtype: As in `MoE`.
+        kernel_init: Likewise.
+        weights: In place of drawing, the keywords of `from_weights`, held as they are.
         mesh: As in `MoE.from_weights`.
         mesh_axes: Likewise.
     """
@@ -77,14 +81,17 @@ class RoutedExperts(nnx.Module):
         config: MoEConfig,
         *,
         rngs: nnx.Rngs | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer | None = None,
         weights: Mapping[str, Weights | None] | None = None,
         mesh: Mesh | None = None,
         mesh_axes: AxisMapping | None = None,
     ):
         axes = mesh_axes_of(mesh, mesh_axes)
-        if weights is None or rngs is not None:
-            weights = random_arrays(config, expert_axes, axes, rngs, weights)
-        self.config, arrays = checked_arrays(config, expert_axes, weights, axes)
+        given = weights
+        if given is None:
+            given = random_arrays(config, expert_axes, axes, rngs, param_dtype, kernel_init)
+        self.config, arrays = checked_arrays(config, expert_axes, given, axes)
         #: How the experts lie on the mesh, if there is one.
         self.cut = Cut.of(self.config, axes) if axes else None
         #: Whether the arrays hold the experts of several layers, end to end.
@@ -98,7 +105,9 @@ class RoutedExperts(nnx.Module):
         if cut := self.cut:
             arrays = {name: shares.spread(cut, name, value) for name, value in arrays.items()}
         for name in (*PROJECTIONS, *BIASES):
-            setattr(self, name, _variable(arrays[name]) if name in arrays else None)
+            setattr(self, name, self._variable(name, arrays[name]) if name in arrays else None)
+        if weights is None and kernel_init:
+            annotate(self, expert_axes(self.config), kernel_init, axes)
 
     @classmethod
     def from_weights(
@@ -238,13 +247,27 @@ class RoutedExperts(nnx.Module):
         new.rounding = self.rounding
         return new
 
-    def _holding(self, changed: Mapping[str, Held]) -> Self:
+    def _holding(self, changed: Mapping[str, Held], stacked: bool | None = None) -> Self:
         """A copy with these arrays in place of its own, and neither pinned nor rounded."""
         new = nnx.clone(self)
         new.pinned = new.rounding = None
+        new.stacked = self.stacked if stacked is None else stacked
+        lie_alike = not self.cut or new.stacked == self.stacked
         for name, value in changed.items():
-            setattr(new, name, _variable(value))
+            old = getattr(new, name)
+            if lie_alike and isinstance(old, nnx.Param) and not isinstance(value, QuantizedWeights):
+                setattr(new, name, old.replace(value))  # With its metadata.
+            else:
+                setattr(new, name, new._variable(name, value))
         return new
+
+    def _variable(self, name: str, value: Held) -> nnx.Variable:
+        """On a mesh, its metadata tells `nnx.get_partition_spec` how the value already lies."""
+        kind = PackedVariable if isinstance(value, QuantizedWeights) else nnx.Param
+        if self.cut is None:
+            return kind(value)
+        partition = shares.partition(self.cut, name, value, self.stacked)
+        return kind(value, out_sharding=partition, mesh=self.mesh, eager_sharding=False)
 
     def _prepared(self, target: Target, backend: BackendChoice, interpret: bool = False) -> Self:
         experts = as_experts(self.config, self.arrays(), self._count())
@@ -366,8 +389,9 @@ def frozen(experts: AnyExperts) -> AnyExperts:
 def joined(layers: Sequence[RoutedExperts]) -> RoutedExperts:
     """The experts of like layers, end to end."""
     first = layers[0]
-    new = first._holding(projections.end_to_end([one.arrays() for one in layers], first.cut))
-    new.stacked, new.pinned, new.rounding = True, first.pinned, first.rounding
+    arrays = projections.end_to_end([one.arrays() for one in layers], first.cut)
+    new = first._holding(arrays, stacked=True)
+    new.pinned, new.rounding = first.pinned, first.rounding
     return new
 
 
@@ -378,13 +402,7 @@ def one_layer(experts: RoutedExperts, index: jax.Array) -> RoutedExperts:
         arrays = {n: shares.one_layer(cut, n, v, first) for n, v in experts.arrays().items()}
     else:
         arrays = shares.some_experts(experts.arrays(), first, experts._count())
-    new = nnx.clone(experts)
-    new.stacked = False
-    return new._holding(arrays)
-
-
-def _variable(value: Held) -> nnx.Variable:
-    return PackedVariable(value) if isinstance(value, QuantizedWeights) else nnx.Param(value)
+    return experts._holding(arrays, stacked=False)
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, cast, overload
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
@@ -15,12 +16,12 @@ from jmoe.layers.arrays import (
     array_axes,
     check_router_values,
     checked_arrays,
-    random_arrays,
 )
 from jmoe.layers.base import BaseMoE, Notes, router_of, routes_of, stats_of, weights_of
 from jmoe.layers.buckets import CompiledLayer
 from jmoe.layers.config import BIASES, PROJECTIONS, MoEConfig, shared_config
 from jmoe.layers.experts import RoutedExperts, program_for, ready
+from jmoe.layers.initializing import Initializer, annotate, random_arrays
 from jmoe.layers.projections import any_quantized
 from jmoe.layers.router import ROUTER_ARRAYS, Router
 from jmoe.layers.sharding import shares
@@ -39,8 +40,13 @@ class MoE(BaseMoE):
     Args:
         config: The sizes, routing and activation.
         rngs: Draws trainable weights.
-        weights: In place of `rngs`, the arrays that `from_weights` takes, by keyword. Unlike that
-            method, this holds them in the layout that they have, and reads none of their values.
+        param_dtype: Their type: float32, bfloat16 or float16. A selection bias is always float32.
+        kernel_init: Draws each `[inputs, outputs]` matrix, as in `nnx.Linear`: the router's and
+            every expert's. The default is normal, of variance 1 / inputs. Biases start at zero.
+            With `nnx.with_partitioning`, name the axes (experts, hidden, intermediate) or the last
+            two; each matrix takes the names of its own axes, so down's are swapped.
+        weights: In place of drawing, the arrays that `from_weights` takes, by keyword. They are
+            held in the layout that they have, and none of their values is read.
         mesh: As in `from_weights`.
         mesh_axes: Likewise.
     """
@@ -50,14 +56,17 @@ class MoE(BaseMoE):
         config: MoEConfig,
         *,
         rngs: nnx.Rngs | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer | None = None,
         weights: Mapping[str, Weights | None] | None = None,
         mesh: Mesh | None = None,
         mesh_axes: AxisMapping | None = None,
     ):
         axes = mesh_axes_of(mesh, mesh_axes)
-        if weights is None or rngs is not None:
-            weights = random_arrays(config, array_axes, axes, rngs, weights)
-        config, arrays = checked_arrays(config, array_axes, weights, axes)
+        given = weights
+        if given is None:
+            given = random_arrays(config, array_axes, axes, rngs, param_dtype, kernel_init)
+        config, arrays = checked_arrays(config, array_axes, given, axes)
         router = cast(Router, {name: arrays[name] for name in ROUTER_ARRAYS if name in arrays})
         own = {name: arrays.get(name) for name in (*PROJECTIONS, *BIASES)}
         experts, shared = RoutedExperts(config, weights=own, mesh=mesh, mesh_axes=mesh_axes), None
@@ -66,6 +75,8 @@ class MoE(BaseMoE):
             roles = Cut.of(config, axes, shared=True).axes.roles if axes else None
             shared = RoutedExperts(shared_config(config), weights=own, mesh=mesh, mesh_axes=roles)
         super().__init__(jax.tree.map(axes.place, router) if axes else router, experts, shared)
+        if weights is None and kernel_init:
+            annotate(self, array_axes(config), kernel_init, axes)
 
     @classmethod
     def from_weights(

@@ -19,6 +19,7 @@ from jmoe.formats.quantize import check_quantized, quantize_matrix
 from jmoe.formats.rounding import round_stack
 from jmoe.formats.spec import Format
 from jmoe.formats.stacking import is_traced
+from jmoe.layers.sharding.axes import Names
 from jmoe.layers.sharding.cut import Cut
 from jmoe.ops.weights import QuantizedWeights, dequantize, repacked
 
@@ -83,6 +84,14 @@ def for_each_array(
 
 def shardings(cut: Cut, name: str, value: Any, *, stacked: bool = False) -> Any:
     return for_each_array(cut, name, value, lambda _, *s: cut.axes.sharding(*s), stacked=stacked)
+
+
+def partition(cut: Cut, name: str, value: Held, stacked: bool) -> tuple[str | Names | None, ...]:
+    """The mesh axes that split each axis of `value`; of packed weights, those of all its arrays."""
+    specs = [one.spec for one in jax.tree.leaves(shardings(cut, name, value, stacked=stacked))]
+    common = [names[0] if len(set(names)) == 1 else None for names in zip(*specs, strict=False)]
+    rank = len(common) if isinstance(value, QuantizedWeights) else value.ndim
+    return (*common, *[None] * (rank - len(common)))
 
 
 def spread(cut: Cut, name: str, value: Held) -> Held:
