@@ -292,7 +292,7 @@ class RoutedExperts(nnx.Module):
 
     def _count(self) -> int:
         """How many experts one call to the backend chooses among."""
-        return self.cut.own_experts if self.cut else self.config.num_experts
+        return self.cut.gathered_experts if self.cut else self.config.num_experts
 
     def _problem(self) -> Problem:
         """On a mesh, backends are chosen for the shape of one share."""
@@ -397,11 +397,11 @@ def joined(layers: Sequence[RoutedExperts]) -> RoutedExperts:
 
 def one_layer(experts: RoutedExperts, index: jax.Array) -> RoutedExperts:
     """A copy of one layer's experts, out of those that `joined` made."""
-    first = index * experts._count()
     if cut := experts.cut:
+        first = index * cut.own_experts
         arrays = {n: shares.one_layer(cut, n, v, first) for n, v in experts.arrays().items()}
     else:
-        arrays = shares.some_experts(experts.arrays(), first, experts._count())
+        arrays = shares.some_experts(experts.arrays(), index * experts._count(), experts._count())
     return experts._holding(arrays, stacked=False)
 
 

@@ -88,6 +88,8 @@ def forward_with_stats(
 def _at(runnable: Runnable, index: jax.Array | None) -> Runnable:
     """The experts of one layer of a stack, or for None of the only one. Only an offset moves."""
     runner, experts = runnable
+    if experts.first_expert is not None:  # They are one layer's already.
+        return runnable
     first = jnp.int32(0) if index is None else index * experts.count
     return runner, dataclasses.replace(experts, first_expert=first)
 

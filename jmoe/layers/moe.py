@@ -121,7 +121,8 @@ class MoE(BaseMoE):
             shared_down: `[S, H]` or `[1, S, H]`.
             shared_output_gate: `[H]`.
             backend: A name, or an ordered list of names, one of which must run.
-            mesh: Spreads the layer over these devices, by the axes `data`, `expert` and `tensor`.
+            mesh: Spreads the layer over these devices, by the axes `data`, `expert`, `tensor` and
+                `fsdp`. The last splits tokens, and the stored experts, which each call gathers.
             mesh_axes: Other axes for those roles, as in `{"expert": ("x", "y"), "tensor": "z"}`.
             notes: Remarks on where the weights came from, which `selection` repeats.
         """

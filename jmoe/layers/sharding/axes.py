@@ -13,7 +13,7 @@ from jmoe import _checks
 from jmoe.backends.protocol import Target
 from jmoe.backends.targets import target_of
 
-ROLES = ("data", "expert", "tensor")
+ROLES = ("data", "expert", "tensor", "fsdp")
 
 Names = tuple[str, ...]
 AxisMapping = Mapping[str, str | Sequence[str] | None]
@@ -27,6 +27,7 @@ class MeshAxes:
     data: Names
     expert: Names
     tensor: Names
+    fsdp: Names
 
     def size(self, names: Names) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
@@ -48,7 +49,12 @@ class MeshAxes:
     @property
     def tokens(self) -> Names:
         """The axes that split the tokens."""
-        return self.data + self.expert
+        return self.data + self.fsdp + self.expert
+
+    @property
+    def holders(self) -> Names:
+        """The axes that split the stored experts. A call gathers them along `fsdp`."""
+        return self.expert + self.fsdp
 
     @property
     def explicit(self) -> Names:

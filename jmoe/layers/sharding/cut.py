@@ -80,7 +80,7 @@ class Cut:
         if shared:
             assert config.shared_expert
             experts, width = 1, config.shared_expert.intermediate_size
-            axes = dataclasses.replace(axes, data=axes.tokens, expert=())
+            axes = dataclasses.replace(axes, data=axes.tokens, expert=(), fsdp=())
             whose = f"the shared expert's {whose}"
         shards, axis = axes.size(axes.tensor), axes.describe(axes.tensor)
         if width % shards:
@@ -97,7 +97,12 @@ class Cut:
     @property
     def own_experts(self) -> int:
         """In each share. Places past the last expert repeat it, and no token goes to them."""
-        return -(-self.experts // self.axes.size(self.axes.expert))
+        return -(-self.experts // self.axes.size(self.axes.holders))
+
+    @property
+    def gathered_experts(self) -> int:
+        """That a device computes with: those of all the shares along its `fsdp` axes."""
+        return self.own_experts * self.axes.size(self.axes.fsdp)
 
     @property
     def own_width(self) -> int:
@@ -106,12 +111,12 @@ class Cut:
     @property
     def shares(self) -> Names:
         """The mesh axes over which shares lie end to end, along the first axis of their arrays."""
-        return self.axes.expert + self.axes.tensor
+        return self.axes.holders + self.axes.tensor
 
     @property
     def expert_table(self) -> np.ndarray:
-        """The experts at each place along the expert axes."""
-        places = np.arange(self.axes.size(self.axes.expert) * self.own_experts)
+        """The experts at each place along the axes that hold them."""
+        places = np.arange(self.axes.size(self.axes.holders) * self.own_experts)
         return np.minimum(places, self.experts - 1).reshape(-1, self.own_experts)
 
     def own(self, name: str, whole: PackedWeights, arrays: dict[str, Any]) -> PackedWeights:
@@ -136,7 +141,7 @@ class Cut:
 
     def takes(self, name: str, key: str = "codes", format: Format | None = None) -> list[Take]:
         """What makes a share of one logical array. Biases and plain floats need only `name`."""
-        takes = [Take(0, self.axes.expert, self.expert_table)] if self.axes.expert else []
+        takes = [Take(0, self.axes.holders, self.expert_table)] if self.axes.holders else []
         return takes + self.width_takes(name, key, format)
 
     def width_takes(

@@ -45,16 +45,24 @@ def reduce_scatter_is_safe(platform: str) -> bool:
     return platform != "cpu" or not jax.distributed.is_initialized()
 
 
+def gathered(array: jax.Array, over: Names, platform: str) -> jax.Array:
+    """The devices' arrays end to end. Each device's gradient is the sum of those of its part."""
+    if reduce_scatter_is_safe(platform):
+        return lax.all_gather(array, over, tiled=True)
+    return _gathered_by_all_to_all(array, over)
+
+
+def _gathered_by_all_to_all(array: jax.Array, over: Names) -> jax.Array:
+    """As `all_gather`, whose gradient is a reduce-scatter. That of this ends in a local sum."""
+    return lax.all_to_all(jnp.concatenate([array] * lax.axis_size(over)), over, 0, 0, tiled=True)
+
+
 def by_all_to_all(
     compute: Compute, x: jax.Array, ids: jax.Array, weights: jax.Array, over: Names
 ) -> jax.Array:
-    """As `by_gathering`, with the same traffic and no reduce-scatter.
-
-    It does without `all_gather` too, because the gradient of that is a reduce-scatter.
-    """
+    """As `by_gathering`, with the same traffic and no reduce-scatter."""
     shards = lax.axis_size(over)
-    copies = tuple(jnp.tile(array, (shards, 1)) for array in (x, ids, weights))
-    y = compute(*lax.all_to_all(copies, over, 0, 0, tiled=True))
+    y = compute(*(_gathered_by_all_to_all(array, over) for array in (x, ids, weights)))
     parts = lax.all_to_all(y.astype(jnp.float32), over, 0, 0, tiled=True)
     return parts.reshape(shards, *x.shape).sum(axis=0)
 

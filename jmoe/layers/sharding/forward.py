@@ -1,5 +1,6 @@
 """The layer's computation on a mesh: each device runs the one-device layer on its own share."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from jmoe.backends.protocol import Experts
 from jmoe.layers.config import MoEConfig
 from jmoe.layers.forward import run_layer
 from jmoe.layers.projections import as_experts
-from jmoe.layers.router import Router, route_tokens, router_at
+from jmoe.layers.router import Router, clamped_index, route_tokens, router_at
 from jmoe.layers.sharding import exchange, shares
 from jmoe.layers.sharding.axes import MeshAxes
 from jmoe.layers.sharding.cut import Cut
@@ -53,7 +54,8 @@ def forward_on_mesh(
         if return_stats:
             routes, sums = route_and_sum(config, router_at(router, index), tokens)
             tokens = tokens._replace(routes=routes)
-        routed, *shared = zip(runners, map(_own_experts, modules, arrays), strict=True)
+        own = functools.partial(_own_experts, index=clamped_index(router, index))
+        routed, *shared = zip(runners, map(own, modules, arrays), strict=True)
         y = run_layer(
             config,
             router,
@@ -62,7 +64,7 @@ def forward_on_mesh(
             tokens,
             index,
             out_dtype=jnp.float32 if axes.tensor else x.dtype,
-            run_routed=functools.partial(_run_experts, cut) if axes.expert else run_experts,
+            run_routed=functools.partial(_run_experts, cut) if axes.holders else run_experts,
             batches=axes.size(axes.expert),
         )
         y = jax.lax.psum(y, axes.tensor) if axes.tensor else y
@@ -125,12 +127,21 @@ def _cut(module: "RoutedExperts") -> Cut:
     return module.cut
 
 
-def _own_experts(module: "RoutedExperts", arrays: dict[str, Held]) -> Experts:
-    """Inside `shard_map`: this device's share, from its parts of the module's arrays."""
-    cut = _cut(module)
+def _own_experts(
+    module: "RoutedExperts", arrays: dict[str, Held], index: jax.Array | None
+) -> Experts:
+    """Inside `shard_map`: the experts that this device computes with, from its parts of `arrays`."""
+    cut, axes = _cut(module), _cut(module).axes
     if not module.stacked:
         arrays = {name: shares.own_share(cut, name, value) for name, value in arrays.items()}
-    return as_experts(module.config, arrays, cut.own_experts)
+    experts = as_experts(module.config, arrays, cut.gathered_experts)
+    if not axes.fsdp:
+        return experts
+    if index is not None:  # Of a stack, only this layer travels.
+        experts = shares.some_experts(experts, index * cut.own_experts, cut.own_experts)
+    # Every layout keeps experts on the first axis, so they travel as the backend packed them.
+    experts = jax.tree.map(lambda a: exchange.gathered(a, axes.fsdp, axes.target.platform), experts)
+    return dataclasses.replace(experts, first_expert=jnp.int32(0))
 
 
 def _over_tokens(
@@ -187,10 +198,12 @@ def _run_experts(
     ids = jnp.where(ids < cut.experts, ids, -1)  # The id for none may be that of a repeated expert.
 
     def compute(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
-        own = ids - jax.lax.axis_index(over) * experts.count
+        own = ids - jax.lax.axis_index(over) * experts.count if over else ids
         routes = clean_routes(own, weights, experts.count)
         return run_experts(runner, x, *routes, experts, shards=shards)
 
+    if not over:
+        return compute(x, ids, weights)
     platform = cut.axes.target.platform
     if ids.size and exchange.ragged_pays(platform, len(ids), ids.shape[1], shards):
         return exchange.by_ragged_all_to_all(compute, x, ids, weights, over, ids // experts.count)

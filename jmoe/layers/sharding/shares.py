@@ -57,7 +57,7 @@ class ShardedWeights(QuantizedWeights):
     @property
     def layout(self) -> str:
         axes = self.cut.axes
-        return f"{super().layout}-in-{axes.size(axes.expert)}x{axes.size(axes.tensor)}-shares"
+        return f"{super().layout}-in-{axes.size(axes.holders)}x{axes.size(axes.tensor)}-shares"
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         leaves, static = super().tree_flatten()
@@ -299,8 +299,8 @@ def _requantize(
             return arrays, jnp.stack(verdicts)
 
         arrays, verdicts = jax.lax.map(expert, [own_share(cut, name, w).portable() for w in stacks])
-        if axes.expert:
-            verdicts = jax.lax.all_gather(verdicts, axes.expert, tiled=True)
+        if axes.holders:
+            verdicts = jax.lax.all_gather(verdicts, axes.holders, tiled=True)
         own = QuantizedWeights(cut.own(name, whole, arrays))
         return _as_shares(cut, name, format, own), verdicts
 
