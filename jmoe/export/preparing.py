@@ -8,8 +8,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from jmoe.backends.protocol import Target
 from jmoe.backends.registry import FALLBACK, PROVEN
 from jmoe.backends.selection import BackendChoice
-from jmoe.layers.base import BaseMoE
-from jmoe.layers.model import update_layers
+from jmoe.layers.experts import RoutedExperts
+from jmoe.layers.model import Layer, update_layers
 from jmoe.ops.weights import QuantizedWeights
 
 
@@ -18,7 +18,7 @@ def prepared(
 ) -> tuple[nnx.Module, list[str]]:
     """A copy, which shares the arrays that need no repacking; and its accelerator kernels."""
 
-    def prepare(layer: BaseMoE) -> BaseMoE:
+    def prepare(layer: Layer) -> Layer:
         if layer.mesh is not None:
             raise ValueError(
                 "a layer is spread over a mesh, and an export runs on one device; "
@@ -29,8 +29,7 @@ def prepared(
         return free.portable().prepare(target=target, backend=backend)
 
     model = update_layers(nnx.clone(model), prepare)
-    layers = [node for _, node in nnx.iter_graph(model) if isinstance(node, BaseMoE)]
-    sets = [one for layer in layers for one in (layer.experts, layer.shared) if one]
+    sets = [node for _, node in nnx.iter_graph(model) if isinstance(node, RoutedExperts)]
     kernels = sorted({s.backend for one in sets if (s := one.fixed_selection)} - set(PROVEN))
 
     # Weights outside any layer, which the model gives to `grouped_matmul`, follow the layers.

@@ -101,7 +101,7 @@ class MoEStack(BaseMoE):
     def compile(
         self, buckets: Iterable[int], *, dtype: DTypeLike | None = None, stats: bool = False
     ) -> CompiledLayer:
-        """As `MoE.compile`. One program for each bucket serves all layers: `run(x, layer_index)`."""
+        """As `MoE.compile`. Each program serves all layers: `run(x, layer_index)`."""
         return CompiledLayer(self, buckets, dtype, stats, self.num_layers)
 
     def weights(self, layer_index: ArrayLike) -> dict[str, Any]:

@@ -371,3 +371,18 @@ def test_loading_stacks_floats_and_quantizes_them(quantize, tmp_path):
 def test_a_mesh_that_cannot_work_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("split", "format"), [("fsdp2! expert4!", None), ("expert2 fsdp2 tensor2", "nvfp4")]
+)
+def test_fsdp_beside_other_roles_matches_one_device(split, format):
+    layer, alone = layer_on(split, format), layer_on(None, format)
+    stack = jmoe.stack([layer_on(split, format, seed=1), layer])
+    y, stats = stack(X, 1, return_stats=True)
+    assert_close(y, dense_reference(alone, X, *alone.route(X)))
+    jax.tree.map(assert_close, stats, alone.router_stats(X))
+    again = jmoe.MoE.from_weights(config(), **jax.device_get(stack.weights(1)))
+    assert_same_state(again.portable(), alone.portable())
+    if format:
+        assert codes_on_each_device(layer) == {3 * 3 * (WIDTH // 2) * H // 2}

@@ -32,7 +32,7 @@ TESTS = Path(__file__).parent
 QUICK = {
     "JAX_PLATFORMS": "cpu",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-    "PYTHONPATH": str(TESTS.parent),
+    "PYTHONPATH": os.pathsep.join(map(str, (TESTS.parent, TESTS.parent / "checkpoints"))),
 }
 
 

@@ -130,7 +130,7 @@ def _cut(module: "RoutedExperts") -> Cut:
 def _own_experts(
     module: "RoutedExperts", arrays: dict[str, Held], index: jax.Array | None
 ) -> Experts:
-    """Inside `shard_map`: the experts that this device computes with, from its parts of `arrays`."""
+    """Inside `shard_map`: the experts that this device runs, from its parts of `arrays`."""
     cut, axes = _cut(module), _cut(module).axes
     if not module.stacked:
         arrays = {name: shares.own_share(cut, name, value) for name, value in arrays.items()}
