@@ -26,6 +26,7 @@ from jmoe.backends.selection import (
     parse_choice,
 )
 from jmoe.backends.targets import attached_target, parse_target
+from jmoe.formats.gradients import tie
 from jmoe.formats.rounding import Rounding
 from jmoe.formats.spec import FAMILIES, Format
 from jmoe.layers import projections
@@ -180,7 +181,8 @@ class RoutedExperts(nnx.Module):
     def arrays(self) -> dict[str, Held]:
         """The projections and biases that are present, as they are held."""
         variables = {name: getattr(self, name) for name in (*PROJECTIONS, *BIASES)}
-        return {name: v.get_value() for name, v in variables.items() if v is not None}
+        arrays = {name: v.get_value() for name, v in variables.items() if v is not None}
+        return {**arrays, **self._wired()}
 
     def projections(self) -> Projections:
         """Gate, if there is one, up and down as `QuantizedWeights`; floats too."""
@@ -253,7 +255,7 @@ class RoutedExperts(nnx.Module):
         new.pinned = new.rounding = None
         new.stacked = self.stacked if stacked is None else stacked
         lie_alike = not self.cut or new.stacked == self.stacked
-        for name, value in changed.items():
+        for name, value in {**self._wired(), **changed}.items():
             old = getattr(new, name)
             if lie_alike and isinstance(old, nnx.Param) and not isinstance(value, QuantizedWeights):
                 setattr(new, name, old.replace(value))  # With its metadata.
@@ -268,6 +270,12 @@ class RoutedExperts(nnx.Module):
             return kind(value)
         partition = shares.partition(self.cut, name, value, self.stacked)
         return kind(value, out_sharding=partition, mesh=self.mesh, eager_sharding=False)
+
+    def _wired(self) -> Projections:
+        """The projections that have a tripwire (`formats.gradients`), which Flax's copies lose."""
+        variables = {name: getattr(self, name) for name in PROJECTIONS}
+        held = {name: v.get_raw_value() for name, v in variables.items() if v is not None}
+        return {name: w for name, w in held.items() if getattr(w, "tripwire", None) is not None}
 
     def _prepared(self, target: Target, backend: BackendChoice, interpret: bool = False) -> Self:
         experts = as_experts(self.config, self.arrays(), self._count())
@@ -337,6 +345,9 @@ def program_for(
     """
     config = routed.config
     modules = [one._rounded() for one in (routed, shared) if one is not None]
+    for one in modules:
+        for weights in one._wired().values():  # A tripwire cannot enter `jit`, but the tokens do.
+            tokens = tokens._replace(x=tie(tokens.x, weights.tripwire))
     runners = [one._runner(is_shared=one is not modules[0]) for one in modules]
     if routed.cut:
         eager.limit_programs(forward_on_mesh, config, tokens.shape)

@@ -76,6 +76,16 @@ def test_it_raises_eagerly_across_jit_and_through_a_layer():
         jax.eval_shape(through, make_layer())
 
 
+def test_a_layer_raises_for_weights_that_have_no_float_array():
+    def through(layer, x):
+        return layer.quantize("mxfp4", method="nearest", backend="xla")(x).sum()
+
+    layer, x = make_layer(), normal(0, 3, H)
+    with refused():
+        jax.eval_shape(nnx.grad(through), layer, x)
+    assert jax.eval_shape(nnx.grad(through, argnums=1), layer, x).shape == x.shape
+
+
 @pytest.mark.every_jax
 @pytest.mark.parametrize("format", ["int8", "mxfp4"])
 def test_what_needs_no_gradient_through_quantize_works(format):
