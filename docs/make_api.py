@@ -21,7 +21,7 @@ experts, I is an expert's width and k is `top_k`. K and N are a matrix's inputs 
 
 | In a signature | Means |
 |---|---|
-| `LayerFormat` | A [format](formats.md), or a mapping with one for each of `gate`, `up` and `down` |
+| `LayerFormat` | A [format](formats.md), or a mapping from `gate`, `up` and `down` to formats |
 | `BackendChoice` | A [backend](backends.md#selection), a list of which one must run, or None |
 | `AxisMapping` | A mapping from [roles](sharding.md#axes) to a mesh's axes |
 | `Weights` | `QuantizedWeights`, or a float array |
@@ -37,6 +37,11 @@ MODULES = {
     "jmoe.serving.maxtext": ("install",),
     "jmoe.serving.sglang": ("install",),
     "jmoe.serving.tpu_inference": ("install", "register"),
+}
+#: Members that jmoe's other modules use, and users should not.
+INTERNAL = {
+    f"jmoe.RoutedExperts.{member}"
+    for member in ("arrays", "fixed_selection", "is_float", "projections")
 }
 WIDTH = 96
 
@@ -138,7 +143,7 @@ def entries(module_name: str) -> Iterator[Entry]:
     for name in MODULES[module_name] or module.__all__:
         value, name = getattr(module, name), f"{module_name}.{name}"
         if inspect.isclass(value):
-            yield from class_entries(name, value)
+            yield from (e for e in class_entries(name, value) if e.name not in INTERNAL)
         elif callable(value):
             function = definition_of(inspect.unwrap(value))
             assert isinstance(function, ast.FunctionDef)
