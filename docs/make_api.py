@@ -180,7 +180,7 @@ def page() -> str:
         found = list(entries(module))
         names = [entry.name for entry in found if not entry.is_member]
         links = [f"[`{n.rpartition('.')[2]}`](#{n.replace('.', '').lower()})" for n in names]
-        parts += [f"## Module `{module}`", ", ".join(links)]
+        parts += [f"## Module `{module}`", ",\n".join(links)]
         for entry in found:
             parts.append(f"{'####' if entry.is_member else '###'} `{entry.name}`")
             if text := signature(entry):
