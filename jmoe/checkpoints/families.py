@@ -171,11 +171,12 @@ _QWEN3 = Family(
     routing=_softmax(normalize=False),
 )
 _QWEN2 = dataclasses.replace(_QWEN3, name="Qwen2-MoE", shared_expert=_qwen_shared)
+_ALWAYS_NORMALIZED = ("norm_topk_prob",)  # As in transformers, whatever that key says.
 
 # By `model_type`, less any `_text` at its end.
 FAMILIES = {
-    "mixtral": Family(name="Mixtral"),
-    "granitemoe": Family(name="GraniteMoE"),
+    "mixtral": Family(name="Mixtral", unused_keys=_ALWAYS_NORMALIZED),
+    "granitemoe": Family(name="GraniteMoE", unused_keys=_ALWAYS_NORMALIZED),
     "olmoe": Family(name="OLMoE", routing=_softmax(normalize=False)),
     "phimoe": Family(
         name="PhiMoE",
@@ -199,6 +200,7 @@ FAMILIES = {
     "glm4_moe": _deepseek_v3("GLM-4.5", dense=1, groups=1, keep=1, scale=1),
     "gpt_oss": Family(
         name="gpt-oss",
+        unused_keys=_ALWAYS_NORMALIZED,
         activation=lambda c: Activation(
             alpha=c.number("swiglu_alpha", 1.702), beta=1.0, limit=c.number("swiglu_limit", 7)
         ),
