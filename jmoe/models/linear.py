@@ -49,7 +49,7 @@ class Linear(nnx.Module):
         sizes = jnp.full(1, rows.shape[0] if count is None else count)
         if isinstance(kernel, QuantizedWeights):
             y = grouped_matmul(rows, kernel, sizes, dtype=self.dtype)
-        elif self.backend and len(rows) == 1:
+        elif self.backend and rows.shape[0] == 1:
             # As groups, slices along K go to different threads, and each reads one run of memory.
             slices = math.gcd(len(kernel), _SLICES)
             parts = rows.reshape(slices, -1), kernel.reshape(slices, -1, kernel.shape[1])
