@@ -32,6 +32,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 TOOLCHAINS = ("cuda", "tpu")
+ON_REQUEST = {
+    "interpreters": "the conformance suite on the interpreted GPU and TPU kernels",
+    "models": "the tests that download Granite, 2.7 GB",
+    "asan": "the CPU kernels under AddressSanitizer",
+    "arm": "the CPU kernels for Arm, under qemu-user",
+}
 
 
 def pytest_addoption(parser):
@@ -46,8 +52,8 @@ def pytest_addoption(parser):
         "--with",
         action="append",
         default=[],
-        choices=("asan", "arm"),
-        help="also run the CPU kernels under AddressSanitizer, or for Arm under qemu-user",
+        choices=ON_REQUEST,
+        help="; ".join(f"{name}: {what}" for name, what in ON_REQUEST.items()),
     )
 
 

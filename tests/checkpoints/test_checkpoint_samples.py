@@ -80,6 +80,7 @@ def test_a_loaded_layer_compiles_with_its_kernel(case, target):
 
 
 @pytest.mark.slow
+@pytest.mark.on_request("models")
 @pytest.mark.skipif(not (SHARED / "granite").is_dir(), reason="has no reference outputs")
 @pytest.mark.parametrize("index", [0, 11])
 def test_granite_matches_transformers(index):

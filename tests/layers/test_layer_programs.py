@@ -49,7 +49,7 @@ def dots(layer, x):
 
 @pytest.mark.parametrize("target", ["cpu", "rocm-gfx942"])
 def test_every_dot_of_a_float32_layer_asks_for_the_highest_precision(layers, target):
-    found = dots(layers[0].prepare(target=target), normal(0, 300, H))
+    found = dots(layers[0].prepare(target=target, backend="xla"), normal(0, 300, H))
     assert len(found) > 2 and all("[HIGHEST, HIGHEST]" in dot for dot in found)
 
 

@@ -130,7 +130,7 @@ def test_portable_undoes_prepare_and_runs_on_xla(quantized, monkeypatch):
     assert_same_state(jmoe.MoE.from_weights(config(), **prepared.weights()), quantized)
     assert prepared.portable().prepare().selection.backend == "native-cpu"
     monkeypatch.setenv("JMOE_BACKEND", "pallas-tpu")
-    np.testing.assert_array_equal(prepared.portable()(X), quantized(X))
+    np.testing.assert_array_equal(prepared.portable()(X), quantized.prepare(backend="xla")(X))
 
 
 def test_quantize_keeps_the_preparation_and_the_notes():

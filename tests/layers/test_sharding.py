@@ -50,6 +50,7 @@ def test_on_eight_virtual_devices(marks):
 def test_two_processes_each_read_their_own_experts_and_match_one_device(tmp_path):
     convention = checkpoints.gptq(4, 32, sym=True)
     config, tensors, _ = checkpoints.build(convention, "qwen2_moe")
+    config["quantization_config"]["sym"] = None  # So the stored zero points decide.
     # Only the second process meets a zero point that matters, and both must then keep theirs.
     tensors["model.layers.0.mlp.experts.2.up_proj.qzeros"] -= 0x01010101
     checkpoints.save(tmp_path, config, tensors)

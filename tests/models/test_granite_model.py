@@ -7,7 +7,7 @@ from checkpoint_support import GRANITE
 
 from jmoe.cli.app import main
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.on_request("models")]
 
 # transformers 5.27.1's greedy answer, in float32.
 GREEDY = [

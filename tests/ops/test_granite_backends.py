@@ -11,7 +11,7 @@ import jmoe
 from jmoe.backends.registry import get_backend
 from jmoe.conformance.case import compare
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.on_request("models")]
 needs_new_jax = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2"
 )

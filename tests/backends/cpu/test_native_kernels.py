@@ -98,6 +98,8 @@ def test_conformance(backend):
     formats = ["int4", "nvfp4", "fp8", "int2-g64-asym", "int8", "mxfp4"]
     if backend.instruction_set == library.instruction_sets()[0]:
         pytest.skip("the whole suite runs on this one")
+    if isinstance(backend, standalone.Standalone) and backend.instruction_set != "neon":
+        pytest.skip("the other tests give the sanitizer every format and edge")
     results = check_backend(backend, cases=groups, formats=formats, size="small")
     assert {result.status for result in results} == {"passed"}
 

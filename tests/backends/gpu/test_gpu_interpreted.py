@@ -34,23 +34,27 @@ def conform(backend, formats, cases):
     assert {result.status for result in results} == {"passed"}
 
 
+@pytest.mark.on_request("interpreters")
 @pytest.mark.parametrize("format", SUPPORTED)
 def test_hopper_formats(format):
     quick = ["formats/every_code", "formats/extreme_zero_points", "formats/pack_and_unpack"]
     conform("pallas-hopper", [format], "formats" if format == "nvfp4" else quick)
 
 
+@pytest.mark.on_request("interpreters")
 @pytest.mark.parametrize("group", [g for g in GROUPS if g not in ("formats", "large")])
 def test_hopper_cases(group):
     conform("pallas-hopper", ["fp8" if group == "features" else "int4"], group)
 
 
 # The backends share their layout, decoders and schedule, so mma takes fewer cases.
+@pytest.mark.on_request("interpreters")
 @pytest.mark.parametrize("format", SUPPORTED)
 def test_mma_formats(format):
     conform("pallas-mma", [format], ["formats/every_code", "formats/extreme_zero_points"])
 
 
+@pytest.mark.on_request("interpreters")
 def test_mma_cases():
     routing = [  # These share one program, as do the two with biases.
         "routing/every_expert",

@@ -25,6 +25,7 @@ from jmoe.formats.packed import PackedWeights
 from jmoe.formats.spec import parse_format
 
 pytestmark = [pytest.mark.slow, pytest.mark.unoptimized]
+ON_REQUEST = pytest.mark.on_request("interpreters")
 
 CHECKPOINTS = Path(__file__).parents[2] / "data" / "checkpoints"
 # Each format runs on one generation, and those whose decoders differ the most on more.
@@ -58,7 +59,9 @@ def test_every_format_but_the_permuted_is_covered():
 @pytest.mark.parametrize(
     ("generation", "format"),
     [
-        pytest.param(generation, format, marks=[pytest.mark.every_jax] * (format == "nvfp4"))
+        pytest.param(
+            generation, format, marks=pytest.mark.every_jax if format == "nvfp4" else ON_REQUEST
+        )
         for generation, formats in FORMATS_BY_GENERATION.items()
         for format in formats
     ],
@@ -69,6 +72,7 @@ def test_formats_conform(generation, format):
     conform(generation, format, [f"formats/{case}" for case in cases])
 
 
+@ON_REQUEST
 @pytest.mark.parametrize(
     ("generation", "format", "cases"),
     [
