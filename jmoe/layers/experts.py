@@ -32,7 +32,7 @@ from jmoe.formats.spec import FAMILIES, Format
 from jmoe.layers import projections
 from jmoe.layers.arrays import Weights, checked_arrays, expert_axes
 from jmoe.layers.config import BIASES, PROJECTIONS, LayerFormat, MoEConfig, projection_formats
-from jmoe.layers.forward import forward, forward_with_stats
+from jmoe.layers.forward import Runnable, forward, forward_with_stats
 from jmoe.layers.initializing import Initializer, annotate, random_arrays
 from jmoe.layers.projections import Projections, any_quantized, as_experts, projections_of
 from jmoe.layers.router import Router
@@ -157,7 +157,7 @@ class RoutedExperts(nnx.Module):
     @property
     def selection(self) -> Selection:
         """The backend that runs these experts, and why no other does."""
-        selection = self._selection(self._problem())
+        selection = self._selection(self.projections())
         if not self.rounding:
             return selection
         note = f"each call rounds the float experts to {self.rounding}, for training"
@@ -278,9 +278,9 @@ class RoutedExperts(nnx.Module):
         return {name: w for name, w in held.items() if getattr(w, "tripwire", None) is not None}
 
     def _prepared(self, target: Target, backend: BackendChoice, interpret: bool = False) -> Self:
-        experts = as_experts(self.config, self.arrays(), self._count())
-        selection = choose_checked(self._problem(), target, backend, interpret, experts)
-        return self._holding(projections.packed_for(self.projections(), selection, self.cut))
+        held, experts = self.projections(), as_experts(self.config, self.arrays(), self._count())
+        selection = choose_checked(self._problem(held), target, backend, interpret, experts)
+        return self._holding(projections.packed_for(held, selection, self.cut))
 
     def _check_changeable(self) -> None:
         if self.cut and self.stacked:
@@ -302,26 +302,32 @@ class RoutedExperts(nnx.Module):
         """How many experts one call to the backend chooses among."""
         return self.cut.gathered_experts if self.cut else self.config.num_experts
 
-    def _problem(self) -> Problem:
+    def _problem(self, held: Projections) -> Problem:
         """On a mesh, backends are chosen for the shape of one share."""
         cut, packed = self.cut, []
-        for name, weights in self.projections().items():
+        for name, weights in held.items():
             is_share = self.stacked or isinstance(weights, shares.ShardedWeights)
             packed.append(
                 cut.own(name, weights.packed, {}) if cut and not is_share else weights.packed
             )
         return problem_of(packed, self.config.dtype, self.config.activation_format)
 
-    def _selection(self, problem: Problem, is_shared: bool = False) -> Selection:
-        if fixed := self.fixed_selection:
+    def _selection(self, held: Projections, is_shared: bool = False) -> Selection:
+        if fixed := self.pinned or held["up"].prepared_for:
             return fixed
         backend = None if self.is_float and not is_shared else registry.FALLBACK
         surroundings = os.environ.get("JMOE_BACKEND"), tuple(registry.backend_names())
-        return _choose_once(problem, self._target(), backend, surroundings)
+        return _choose_once(self._problem(held), self._target(), backend, surroundings)
 
-    def _runner(self, is_shared: bool = False) -> Runner:
-        problem = self._problem()
-        return Runner.of(self._selection(problem, is_shared), problem)
+    def _runnable(self, is_shared: bool) -> Runnable:
+        """Every eager call comes here, and reading a variable is slow, so each is read once."""
+        config, arrays = self.config, self.arrays()
+        held = projections_of(arrays)
+        precision = Problem(
+            projections=(), dtype=jnp.dtype(config.dtype), activations=config.activation_format
+        )
+        runner = Runner.of(self._selection(held, is_shared), precision)
+        return runner, as_experts(config, arrays | held, self._count())
 
     def _rounded(self) -> Self:
         """The experts that a call computes with."""
@@ -348,14 +354,14 @@ def program_for(
     for one in modules:
         for weights in one._wired().values():  # A tripwire cannot enter `jit`, but the tokens do.
             tokens = tokens._replace(x=tie(tokens.x, weights.tripwire))
-    runners = [one._runner(is_shared=one is not modules[0]) for one in modules]
+    runnables = [one._runnable(is_shared=one is not modules[0]) for one in modules]
+    runners, experts = zip(*runnables, strict=True)
     if routed.cut:
         eager.limit_programs(forward_on_mesh, config, tokens.shape)
         return functools.partial(
             forward_on_mesh, router, modules, runners, tokens, index, return_stats
         )
-    experts = [as_experts(one.config, one.arrays(), one._count()) for one in modules]
-    layer = config, router, (runners[0], experts[0]), shared and (runners[1], experts[1])
+    layer = config, router, runnables[0], shared and runnables[1]
     owner = config, runners[0], experts[0].up.format, not router, not tokens.routes, index is None
     program = forward_with_stats if return_stats else forward
     padding = eager.padding_for(program, owner, tokens.shape, (layer, tokens))

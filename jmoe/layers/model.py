@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PathParts
 
 from jmoe.backends.selection import BackendChoice
 from jmoe.formats.packed import portable_shapes
@@ -80,7 +81,7 @@ def update_layers(
     return model
 
 
-def layers_in(model: object) -> dict[tuple[object, ...], Layer]:
+def layers_in(model: object) -> dict[PathParts, Layer]:
     """Each layer by its path. The experts of a `MoE` or a stack are no layer of their own."""
     found = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, Layer)}
     whole = [layer for layer in found.values() if isinstance(layer, BaseMoE)]
@@ -123,9 +124,9 @@ def _mapped_length(layer: Layer) -> int | None:
 
 
 def _take_over(layer: Layer, new: Layer) -> None:
-    names = (*PROJECTIONS, *BIASES, "config", "cut", "pinned", "rounding")
+    names = [*PROJECTIONS, *BIASES, "config", "cut", "pinned", "rounding"]
     if isinstance(layer, BaseMoE) and isinstance(new, BaseMoE):
-        names = ("experts", "shared", "notes")
+        names = ["experts", "shared", "notes"]
         for name, value in router_of(new).items():
             getattr(layer, name).set_value(value)
     for name in names:

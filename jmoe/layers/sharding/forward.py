@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 def forward_on_mesh(
     router: Router,
     modules: "list[RoutedExperts]",
-    runners: list[Runner],
+    runners: tuple[Runner, ...],
     tokens: Tokens,
     index: jax.Array | None,
     return_stats: bool,
