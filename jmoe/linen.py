@@ -1,7 +1,7 @@
 """The layer for Flax Linen models: `from jmoe import linen`."""
 
 import dataclasses
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jmoe.layers.arrays import Weights, array_axes
 from jmoe.layers.config import LayerFormat, MoEConfig, projection_formats
 from jmoe.layers.initializing import partition_of
 from jmoe.layers.sharding.axes import AxisMapping
-from jmoe.layers.sharding.shares import ShardedWeights
+from jmoe.layers.sharding.shares import Held, ShardedWeights
 from jmoe.layers.stats import RouterStats
 from jmoe.ops.weights import QuantizedWeights
 
@@ -117,8 +117,9 @@ class MoE(nn.Module):
             for name, value in arrays.items():
                 if boxes and collection == "params" and not name.endswith("bias"):
                     names = partition_of(name, list(array_axes(layer.config)[name]), boxes[0].names)
-                    value = boxes[0].replace(value=value, names=names)
-                self.put_variable(collection, name, value)
+                    self.put_variable(collection, name, boxes[0].replace(value=value, names=names))
+                else:
+                    self.put_variable(collection, name, value)
 
     def _in_format(self, layer: moe.MoE) -> moe.MoE:
         if self.format is None:
@@ -131,11 +132,11 @@ class MoE(nn.Module):
         return layer
 
 
-def variables(layer: moe.MoE) -> dict[str, dict[str, Any]]:
+def variables(layer: moe.MoE) -> dict[str, dict[str, Held]]:
     """The Linen variables of a loaded, quantized or trained layer, prepared as it is."""
     if not isinstance(layer, moe.MoE):
         raise TypeError(f"layer is a {type(layer).__name__}; it should be a jmoe.MoE")
-    collections: dict[str, dict[str, Any]] = {}
+    collections: dict[str, dict[str, Held]] = {}
     for path, variable in nnx.to_flat_state(nnx.state(layer)):
         collection = "params" if isinstance(variable, nnx.Param) else "frozen"
         name = "_".join(map(str, path)).removeprefix("experts_")
@@ -147,11 +148,11 @@ def _unboxed(value: Weights | nn.meta.AxisMetadata) -> Weights:
     return value.unbox() if isinstance(value, nn.meta.AxisMetadata) else value
 
 
-def _to_state(weights: QuantizedWeights) -> dict[str, Any]:
+def _to_state(weights: QuantizedWeights) -> dict[str, jax.Array]:
     return {key.key: leaf for key, leaf in weights.tree_flatten_with_keys()[0]}
 
 
-def _from_state(weights: QuantizedWeights, state: dict[str, Any]) -> QuantizedWeights:
+def _from_state(weights: QuantizedWeights, state: dict[str, jax.Array]) -> QuantizedWeights:
     keys = list(_to_state(weights))
     if set(state) != set(keys):
         raise ValueError(f"the saved weights have the keys {sorted(state)}; these have {keys}")

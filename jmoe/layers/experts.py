@@ -54,6 +54,11 @@ AnyExperts = TypeVar("AnyExperts", bound="RoutedExperts")
 class PackedVariable(nnx.Variable):
     """Holds one projection's `QuantizedWeights`. It is no `Param`, so optimizers leave it alone."""
 
+    @property
+    def sharding(self) -> QuantizedWeights:
+        """That of each array. Without it, `nnx.eval_shape` under a mesh takes this for an array."""
+        return jax.tree.map(lambda array: array.sharding, self.get_value())
+
 
 class RoutedExperts(nnx.Module):
     """Experts with no router, for a model that routes by itself. `MoE.experts` is one too.
@@ -269,7 +274,7 @@ class RoutedExperts(nnx.Module):
         if self.cut is None:
             return kind(value)
         partition = shares.partition(self.cut, name, value, self.stacked)
-        return kind(value, out_sharding=partition, mesh=self.mesh, eager_sharding=False)
+        return kind(value, out_sharding=partition, eager_sharding=False)
 
     def _wired(self) -> Projections:
         """The projections that have a tripwire (`formats.gradients`), which Flax's copies lose."""

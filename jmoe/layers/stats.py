@@ -26,7 +26,7 @@ class RouterStats:
 
     Attributes:
         tokens_per_expert: int32 `[E]`: how many tokens chose each expert.
-        load_balancing_loss: `E * sum(f * p)`, where `f` is each expert's share of the choices and
+        load_balancing_loss: `E * sum(f * p)`, where `f` is each expert's part of the choices and
             `p` its mean probability. It is 1 when either is uniform.
         z_loss: The mean over tokens of `logsumexp(logits) ** 2`.
     """
@@ -79,9 +79,9 @@ def route_and_sum(config: MoEConfig, router: Router, tokens: Tokens) -> tuple[Ro
 def from_sums(sums: Sums) -> RouterStats:
     tokens, choices, probabilities, z = sums
     tokens, load = jnp.maximum(tokens, 1).astype(jnp.float32), choices.astype(jnp.float32)
-    shares = load / jnp.maximum(load.sum(), 1)
+    fractions = load / jnp.maximum(load.sum(), 1)
     return RouterStats(
         tokens_per_expert=choices,
-        load_balancing_loss=len(shares) * (shares * probabilities).sum() / tokens,
+        load_balancing_loss=len(fractions) * (fractions * probabilities).sum() / tokens,
         z_loss=z / tokens,
     )

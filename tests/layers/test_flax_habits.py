@@ -125,6 +125,23 @@ def test_on_a_mesh_the_partition_is_how_each_array_lies(axis):
                 assert array.sharding.is_equivalent_to(sharding, array.ndim), path
 
 
+@pytest.mark.every_jax
+def test_an_initializers_partition_may_differ_from_that_of_an_explicit_mesh():
+    mesh = jax.make_mesh((2,), ("fsdp",), devices=jax.devices("cpu")[:2])
+    init = nnx.with_partitioning(inputs_as_values, ("fsdp", None))
+
+    def build():
+        return jmoe.MoE(config(), rngs=nnx.Rngs(0), kernel_init=init, mesh=mesh)
+
+    with jax.set_mesh(mesh):
+        floats, packed = nnx.eval_shape(lambda: (build(), build().quantize("int8")))
+        assert specs_of(floats)["up"] == P(None, "fsdp", None) and specs_of(packed)["up"] == P(
+            "fsdp"
+        )
+        y, ids = jax.eval_shape(lambda layer: (layer(X), layer.route(X)[0]), floats)
+    assert (y.shape, ids.shape) == (X.shape, (6, 2))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

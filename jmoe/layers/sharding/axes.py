@@ -107,9 +107,17 @@ class MeshAxes:
     def on_each(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
         """`function`, run by each device on its own part. `inputs` and `outputs` are shardings."""
         in_specs, out_specs = jax.tree.map(lambda sharding: sharding.spec, (inputs, outputs))
-        return jax.shard_map(
+        each = jax.shard_map(
             function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
+
+        def moved(sharding: NamedSharding, tree: object) -> object:
+            split = [(names,) if isinstance(names, str) else names or () for names in sharding.spec]
+            is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+            return jax.sharding.reshard(tree, self.typed(*split)) if is_traced else tree
+
+        # On explicit axes, `shard_map` refuses inputs that an initializer has split otherwise.
+        return (lambda *args: each(*jax.tree.map(moved, inputs, args))) if self.explicit else each
 
 
 def mesh_axes_of(mesh: Mesh | None, mapping: AxisMapping | None) -> MeshAxes | None:

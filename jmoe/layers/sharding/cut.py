@@ -1,12 +1,11 @@
 """Which part of each logical array each device needs.
 
 A device's *share* of a set of experts is some consecutive experts, and of each the same range of
-its width: columns of gate and up, and rows of down. A share is an ordinary small stack of experts.
+its width: columns of gate and up, and rows of down. To a backend, a share is just fewer experts.
 """
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,11 +39,11 @@ class Take:
         """Inside `shard_map`: this device's part of the whole axis."""
         return self._part(whole, jax.lax.axis_index(self.over))
 
-    def host_part(self, whole: np.ndarray, place: int) -> Any:
+    def host_part(self, whole: np.ndarray, place: int) -> np.ndarray | jax.Array:
         """Any device's part of an array in host memory."""
         return self._part(whole, place) if self.bits else whole.take(self.table[place], self.axis)
 
-    def _part(self, whole: Any, place: jax.Array | int) -> jax.Array:
+    def _part(self, whole: np.ndarray | jax.Array, place: jax.Array | int) -> jax.Array:
         if self.bits:
             whole = unpack_fields(jnp.asarray(whole), self.bits, self.table.size)
         rows = jnp.asarray(self.table, jnp.int32)[place]
@@ -119,7 +118,7 @@ class Cut:
         places = np.arange(self.axes.size(self.axes.holders) * self.own_experts)
         return np.minimum(places, self.experts - 1).reshape(-1, self.own_experts)
 
-    def own(self, name: str, whole: PackedWeights, arrays: dict[str, Any]) -> PackedWeights:
+    def own(self, name: str, whole: PackedWeights, arrays: dict[str, jax.Array]) -> PackedWeights:
         """These arrays, with the format and shape of a share of `whole`.
 
         Blocks that shares cut are replaced by smaller ones, which repeat their scale.

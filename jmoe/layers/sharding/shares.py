@@ -7,7 +7,7 @@ A value held as *shares* has the arrays of every share end to end, so each devic
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jmoe.ops.weights import QuantizedWeights, dequantize, repacked
 
 #: A projection or a bias, as a module holds it.
 Held = QuantizedWeights | jax.Array
+HeldKind = TypeVar("HeldKind", bound=Held)
 Tree = TypeVar("Tree")
 
 
@@ -70,8 +71,8 @@ class ShardedWeights(QuantizedWeights):
 
 
 def for_each_array(
-    cut: Cut, name: str, value: Any, function: Callable[..., Any], *, stacked: bool = False
-) -> Any:
+    cut: Cut, name: str, value: Held, function: Callable[..., Any], *, stacked: bool = False
+) -> Held:
     """`value` with each array replaced by `function(array, *split)`; see `MeshAxes.sharding`."""
     if stacked or isinstance(value, ShardedWeights):
         return jax.tree.map(lambda array: function(array, cut.shares), value)
@@ -82,7 +83,8 @@ def for_each_array(
     return QuantizedWeights(dataclasses.replace(packed, arrays=arrays))
 
 
-def shardings(cut: Cut, name: str, value: Any, *, stacked: bool = False) -> Any:
+def shardings(cut: Cut, name: str, value: Held, *, stacked: bool = False) -> Any:
+    """`value` with a `NamedSharding` in place of each array."""
     return for_each_array(cut, name, value, lambda _, *s: cut.axes.sharding(*s), stacked=stacked)
 
 
@@ -139,13 +141,17 @@ def one_layer(cut: Cut, name: str, value: Held, first: jax.Array) -> Held:
     return cut.axes.on_each(one, (held, cut.axes.sharding()), output)(value, first)
 
 
-def own_share(cut: Cut, name: str, value: Any) -> Any:
+@overload
+def own_share(cut: Cut, name: str, value: QuantizedWeights) -> QuantizedWeights: ...
+@overload
+def own_share(cut: Cut, name: str, value: jax.Array) -> jax.Array: ...
+def own_share(cut: Cut, name: str, value: Held) -> Held:
     """Inside `shard_map`: this device's share. It is no copy, unless some split is uneven."""
     if isinstance(value, ShardedWeights):
         return QuantizedWeights(value.packed, value.prepared_for)
 
-    def own(array: jax.Array, *which: Any) -> jax.Array:
-        for take in cut.takes(name, *which):
+    def own(array: jax.Array, key: str = "codes", format: Format | None = None) -> jax.Array:
+        for take in cut.takes(name, key, format):
             array = array if take.is_even else take.own_part(array)
         return array
 
@@ -158,7 +164,7 @@ def own_share(cut: Cut, name: str, value: Any) -> Any:
     return own(value)
 
 
-def to_shares(cut: Cut, name: str, value: Any, selection: Selection | None = None) -> Any:
+def to_shares(cut: Cut, name: str, value: HeldKind, selection: Selection | None = None) -> HeldKind:
     """`value` held as shares; with a `selection`, each packed by that backend."""
     shares = _apply(_shares, cut, name, value, selection)
     # Equal selections share a program, though their reasons and checks may differ.
@@ -211,11 +217,11 @@ def round_floats(
     return each((values, partner))
 
 
-def is_abstract(tree: Any) -> bool:
+def is_abstract(tree: object) -> bool:
     return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree))
 
 
-def _apply(step: Callable[..., Any], cut: Cut, name: str, value: Any, *static: Any) -> Any:
+def _apply(step: Callable[..., Any], cut: Cut, name: str, value: Held, *static: object) -> Any:
     """Shapes and shardings alone give shapes and shardings."""
     run = functools.partial(step, cut, name, *static)
     if not is_abstract(value):
@@ -233,11 +239,11 @@ def whole_format(weights: QuantizedWeights) -> Format:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _shares(cut: Cut, name: str, selection: Selection | None, value: Any) -> Any:
-    def one(value: Any) -> Any:
+def _shares(cut: Cut, name: str, selection: Selection | None, value: Held) -> Held:
+    def one(value: Held) -> Held:
+        if not isinstance(value, QuantizedWeights):
+            return own_share(cut, name, value)
         own = own_share(cut, name, value)
-        if not isinstance(own, QuantizedWeights):
-            return own
         own = repacked(own, selection) if selection else own
         return _as_shares(cut, name, whole_format(value), own)
 
