@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jmoe import _compat
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
+_FLOAT_DTYPES = frozenset(map(jnp.dtype, FLOATS))  # A dtype builds its name anew on each use.
 
 
 def check_count(name: str, value: object) -> None:
@@ -85,7 +86,7 @@ def compute_dtype(dtype: DTypeLike) -> np.dtype:
 
 def float_array(name: str, value: object, *, batch: bool = False) -> jax.Array:
     array = any_array(name, value, batch=batch)
-    if array.dtype.name not in FLOATS:
+    if array.dtype not in _FLOAT_DTYPES:
         raise TypeError(f"{name} has dtype {array.dtype}; it should be one of {', '.join(FLOATS)}")
     return array
 
@@ -111,7 +112,7 @@ def any_array(name: str, value: object, *, batch: bool = False) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     try:
-        narrow = jax.tree.map(_saturated, value)
+        narrow = _saturated(value) if type(value) is np.ndarray else jax.tree.map(_saturated, value)
         if batch and type(value) in (np.ndarray, list, tuple) and not _compat.is_tracing():
             host = np.asarray(narrow)
             return cast(jax.Array, host.astype(jax.dtypes.canonicalize_dtype(host.dtype)))

@@ -181,13 +181,12 @@ class RoutedExperts(nnx.Module):
     @property
     def fixed_selection(self) -> Selection | None:
         """The selection that the weights carry. Without one, it follows the attached device."""
-        return self.pinned if self.is_float else self.up.get_value().prepared_for
+        return self.pinned if self.is_float else self.up.get_raw_value().prepared_for
 
     def arrays(self) -> dict[str, Held]:
         """The projections and biases that are present, as they are held."""
         variables = {name: getattr(self, name) for name in (*PROJECTIONS, *BIASES)}
-        arrays = {name: v.get_value() for name, v in variables.items() if v is not None}
-        return {**arrays, **self._wired()}
+        return {name: _value(v) for name, v in variables.items() if v is not None}
 
     def projections(self) -> Projections:
         """Gate, if there is one, up and down as `QuantizedWeights`; floats too."""
@@ -425,6 +424,12 @@ def one_layer(experts: RoutedExperts, index: jax.Array) -> RoutedExperts:
     else:
         arrays = shares.some_experts(experts.arrays(), index * experts._count(), experts._count())
     return experts._holding(arrays, stacked=False)
+
+
+def _value(variable: nnx.Variable) -> Held:
+    """Packed weights are taken as they are: Flax's copy is slow, and loses their tripwire."""
+    raw = variable.get_raw_value()
+    return raw if isinstance(raw, QuantizedWeights) else variable.get_value()
 
 
 @functools.lru_cache(maxsize=256)
