@@ -272,7 +272,7 @@ def test_a_reloaded_kernel_compiles_for_its_target(target, kernel, tmp_path):
     ("arguments", "options", "message"),
     [
         ((), {"tokens": 0}, "tokens is 0"),
-        ((), {"target": "h100"}, "target is 'h100'"),
+        ((), {"target": "hopper9"}, "target is 'hopper9'"),
         ((), {"backend": "pallas-tpu"}, "with no target only xla"),
         ((), {"target": "tpu-v6e", "backend": "pallas-tpu"}, "does not support float32"),
         ((np.ones((1, H)),), {"tokens": 1}, "stand in for inputs"),
