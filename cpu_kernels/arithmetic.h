@@ -3,10 +3,11 @@
 // Each decodes the step's weights into registers once, and then streams the rows past them. So the
 // same code serves one row, where memory is the limit, and many, where multiplying is. Each has:
 //
-//   kStep    the inputs of a step
-//   Row      those inputs of one row, encoded
-//   Encode   float x[kStep] -> Row; false if a Row cannot hold them
-//   Add      sums[row, kVectors * kLanes columns] += Row * weights
+//   kServesFewRows  whether it is chosen when experts have a row or two
+//   kStep           the inputs of a step
+//   Row             those inputs of one row, encoded
+//   Encode          float x[kStep] -> Row; false if a Row cannot hold them
+//   Add             sums[row, kVectors * kLanes columns] += Row * weights
 #pragma once
 
 #include <algorithm>
@@ -54,6 +55,7 @@ JMOE_INLINE void InRowGroups(int64_t rows, Add add) {
 template <class D, int64_t kInputs, bool kHasZeros>
 struct IntegerArithmetic {
   using Decoder = D;
+  static constexpr bool kServesFewRows = true;
   static constexpr int64_t kStep = kInputs;
   static constexpr int64_t kDots = kStep / 4;
   static constexpr int kLargestInput = kLargestDigit << kLowDigitBits;
@@ -181,6 +183,7 @@ JMOE_INLINE Floats ScalesOf(const Weights& weights, int64_t v) {
 template <class D, bool kManyRows>
 struct FloatArithmetic {
   using Decoder = D;
+  static constexpr bool kServesFewRows = !kManyRows;
   static constexpr int64_t kStep = std::max<int64_t>(8, D::kInputs);
 
   struct Row {

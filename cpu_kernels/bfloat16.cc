@@ -23,6 +23,7 @@ JMOE_INLINE Floats AddBfloat16Dots(Floats sums, Words weights, Words inputs) {
 template <class D>
 struct Bfloat16Arithmetic {
   using Decoder = D;
+  static constexpr bool kServesFewRows = false;
   static constexpr int64_t kStep = 16;
   static constexpr int64_t kDots = kStep / 2;
 

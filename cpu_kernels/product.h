@@ -176,9 +176,11 @@ class ProductOf {
         }
       }
     };
-    // A single row, as in decoding, stays in registers.
-    if (rows == 1) {
+    // In decoding, most experts have one row or two. With a constant count they need no loop.
+    if (A::kServesFewRows && rows == 1) {
       sweep(1);
+    } else if (A::kServesFewRows && rows == 2) {
+      sweep(2);
     } else {
       sweep(rows);
     }
