@@ -41,6 +41,8 @@ def ragged_dot(
     preferred_element_type: DTypeLike | None = None,
     group_offset: ArrayLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    *,
+    reduction_order: object = None,
 ) -> jax.Array:
     """`jax.lax.ragged_dot`, for quantized weights too: `[M, K]` by `[E, K, N]` to `[M, N]`.
 
@@ -62,6 +64,8 @@ def ragged_dot(
         group_offset: `[1]` or a scalar: the group of the first matrix in `rhs`. Rows of the groups
             that `rhs` does not hold are zero. It may be traced.
         out_sharding: The result's sharding, on a mesh with explicit axes.
+        reduction_order: Passed to `jax.lax.ragged_dot`, in the versions of JAX that have it. The
+            kernels for quantized weights choose their own order, so they refuse one.
     """
     lhs, sizes = _checks.any_array("lhs", lhs), _checks.integer_array("group_sizes", group_sizes)
     if not isinstance(rhs, QuantizedWeights):
@@ -78,6 +82,13 @@ def ragged_dot(
         tuple(precision) if isinstance(precision, list) else precision, preferred_element_type
     )
 
+    if reduction_order is not None:
+        if isinstance(rhs, QuantizedWeights):
+            raise ValueError(
+                f"reduction_order is {reduction_order!r}; for quantized weights it should be None"
+            )
+        # Outside `jit`, since an order need not be hashable.
+        return _lax_product(types, lhs, rhs, sizes, offset, out_sharding, reduction_order)
     if isinstance(rhs, QuantizedWeights):
         if lhs.dtype.name not in _checks.FLOATS and not jnp.iscomplexobj(lhs):
             lhs = lhs.astype(jnp.float32)
@@ -145,23 +156,24 @@ def _by_backend(
     return grouped_matmul(lhs, rhs, sizes, group_offset=offset, dtype=dtype, out_dtype=types.result)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
-def _by_lax(
+def _lax_product(
     types: _Types,
     lhs: jax.Array,
     rhs: jax.Array,
     sizes: jax.Array,
     offset: ArrayLike | None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    reduction_order: object = None,
 ) -> jax.Array:
     """`jax.lax.ragged_dot`, with clamped sizes and with the `group_offset` that it lacks."""
     bounds = group_bounds(
         sizes, jnp.asarray(0 if offset is None else offset), lhs.shape[0], len(rhs)
     )
-    sharded = {} if out_sharding is None else {"out_sharding": out_sharding}
+    newer = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+    given = {name: value for name, value in newer.items() if value is not None}
 
     def dot(lhs: jax.Array) -> jax.Array:
-        return lax.ragged_dot(lhs, rhs, jnp.diff(bounds), types.precision, types.result, **sharded)  # type: ignore[arg-type]
+        return lax.ragged_dot(lhs, rhs, jnp.diff(bounds), types.precision, types.result, **given)  # type: ignore[arg-type]
 
     if offset is None:
         y = dot(lhs)
@@ -169,6 +181,9 @@ def _by_lax(
         y = jnp.roll(dot(jnp.roll(lhs, -bounds[0], axis=0)), bounds[0], axis=0)
     row = jnp.arange(y.shape[0], dtype=jnp.int32).reshape(-1, *[1] * (y.ndim - 1))
     return jnp.where((row >= bounds[0]) & (row < bounds[-1]), y, jnp.zeros_like(y))
+
+
+_by_lax = jax.jit(_lax_product, static_argnums=(0, 5))
 
 
 def _tangent_by_lax(

@@ -36,6 +36,15 @@ def test_it_has_the_parameters_of_lax():
     assert ours[: len(theirs)] == theirs
 
 
+def test_a_reduction_order_reaches_lax_and_is_refused_for_quantized_weights(monkeypatch):
+    x, w, seen = np.ones((2, 32), np.float32), np.ones((1, 32, 4), np.float32), {}
+    monkeypatch.setattr(lax, "ragged_dot", lambda x, w, *_, **rest: seen.update(rest) or x @ w[0])
+    jmoe.ragged_dot(x, w, [2], reduction_order=["order"])
+    assert seen == {"reduction_order": ["order"]}
+    with pytest.raises(ValueError, match="for quantized weights it should be None"):
+        jmoe.ragged_dot(x, jmoe.quantize(w, "bf16"), [2], reduction_order=["order"])
+
+
 @pytest.mark.parametrize(
     ("left", "right", "preferred"),
     [
