@@ -34,6 +34,7 @@ hypothesis.settings.load_profile("seeded")
 TOOLCHAINS = ("cuda", "tpu")
 ON_REQUEST = {
     "interpreters": "the conformance suite on the interpreted GPU and TPU kernels",
+    "long": "whole sweeps that take minutes, of which a sample runs by default",
     "models": "the tests that download Granite, 2.7 GB",
     "asan": "the CPU kernels under AddressSanitizer",
     "arm": "the CPU kernels for Arm, under qemu-user",

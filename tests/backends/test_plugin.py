@@ -63,6 +63,7 @@ def test_a_layer_for_another_platform_raises_unless_it_is_interpreted(abacus):
 
 
 @pytest.mark.slow
+@pytest.mark.on_request("long")
 def test_the_example_conforms(abacus):
     results = check_backend(
         "abacus", target="abacus-1", interpret=True, formats=["int8"], dtypes=["float32"]

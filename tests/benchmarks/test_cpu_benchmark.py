@@ -14,6 +14,7 @@ def script():
 
 
 @pytest.mark.slow
+@pytest.mark.on_request("long")
 def test_the_tiny_run_checks_and_times_every_contender(script, capsys):
     script.main(rounds=1, tiny=True, json=True)
     report = json.loads(capsys.readouterr().out)

@@ -322,6 +322,7 @@ def test_hummings_tensors_hold_the_same_weights(format, names):
 
 @pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+@pytest.mark.on_request("long")
 def test_the_tiny_run_checks_and_times(tmp_path):
     contenders = ["pallas-hopper", "lax.ragged_dot", "Humming"]
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--out", tmp_path / "gpu.json"]

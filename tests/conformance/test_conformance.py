@@ -308,7 +308,10 @@ XLA_TARGETS = ["cpu", "rocm-gfx942"]
 @pytest.mark.parametrize(
     "group",
     [
-        pytest.param(group, marks=[pytest.mark.every_jax] * (group == "programs"))
+        pytest.param(
+            group,
+            marks=pytest.mark.every_jax if group == "programs" else pytest.mark.on_request("long"),
+        )
         for group in GROUPS
         if group != "large"
     ],

@@ -38,7 +38,11 @@ QUICK = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "marks", ["not every_jax", pytest.param("every_jax", marks=pytest.mark.every_jax)]
+    "marks",
+    [
+        pytest.param("not every_jax", marks=pytest.mark.on_request("long")),
+        pytest.param("every_jax", marks=pytest.mark.every_jax),
+    ],
 )
 def test_on_eight_virtual_devices(marks):
     settings = QUICK | {"JAX_NUM_CPU_DEVICES": "8", "JAX_NUMPY_RANK_PROMOTION": "raise"}

@@ -76,6 +76,7 @@ def test_the_wheel_runs_bench(install, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+@pytest.mark.on_request("long")
 def test_a_git_url_runs_bench(install, tmp_path):
     assert bench(install(f"git+{ROOT.resolve().as_uri()}"), tmp_path).is_relative_to(tmp_path)
 

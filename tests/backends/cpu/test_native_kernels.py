@@ -92,6 +92,7 @@ def error(y, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.on_request("long")
 def test_conformance(backend):
     """tests/conformance/test_conformance.py runs the whole suite, on the best instruction set."""
     groups = ["formats", "groups", "shapes", "routing", "features"]
