@@ -83,6 +83,7 @@ def outranking(names, **fields):
     return backend
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2")
 def test_a_plugin_goes_before_the_built_in_backends_that_it_outranks():
     def chosen():
         return [jmoe.select(QWEN, "int4", target=t).backend for t in ("h100", "a100", "v6e", "cpu")]
