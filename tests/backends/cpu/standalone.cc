@@ -51,7 +51,8 @@ void Serve(const std::string& operation, const char* instruction_set) {
 
 }  // namespace
 
-int main(int /*count*/, const char** arguments) {
+// NOLINTNEXTLINE(misc-const-correctness): the standard fixes this signature.
+int main(int /*count*/, char** arguments) {
   for (std::vector<char> name = Read<char>(); !name.empty(); name = Read<char>()) {
     Serve({name.begin(), name.end()}, arguments[1]);
   }
